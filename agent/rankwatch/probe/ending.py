@@ -1,0 +1,96 @@
+"""How and where this process's main thread ends."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import time
+import traceback
+from types import FrameType
+from typing import Any, Callable
+
+from . import frames
+
+MAX_MESSAGE_CHARS = 2000
+
+
+def describe_error(error: BaseException | None) -> dict[str, Any]:
+    if error is None or isinstance(error, SystemExit):
+        return {}
+    walked = list(traceback.walk_tb(error.__traceback__))[::-1][: frames.MAX_FRAMES]
+    return {
+        "error": f"{type(error).__name__}: {error}"[:MAX_MESSAGE_CHARS],
+        "frames": [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walked],
+    }
+
+
+def handled_error(ident: int) -> dict[str, Any]:
+    """The exception that is passing through a thread's `finally` or `except` (Python 3.10+)."""
+    handled = getattr(sys, "_current_exceptions", dict)().get(ident)
+    return describe_error(handled[1] if isinstance(handled, tuple) else handled)
+
+
+class Ending:
+    """Uses no excepthook: libraries replace that, and it would show in tracebacks."""
+
+    def __init__(self, top: FrameType | None, announce: Callable[[dict[str, Any]], None]) -> None:
+        stack = list(frames.walk(top))
+        # The script's own frame holds only globals, and still has its line after a SystemExit.
+        scripts = [
+            frame
+            for frame in stack
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
+        ]
+        self.script = scripts[-1] if scripts else None
+        self.call: dict[str, Any] = {}
+        self.announce = announce
+        self.pid = os.getpid()
+
+    def watch_exit_calls(self) -> None:
+        sys.exit = self._noting(sys.exit, final=False)
+        os._exit = self._noting(os._exit, final=True)
+
+    def _noting(self, leave: Callable[..., Any], final: bool) -> Any:
+        @functools.wraps(leave)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            try:
+                if os.getpid() == self.pid:
+                    self._note(sys._getframe(1), args, final)
+            except Exception:  # The exit itself matters more than our note of it.
+                pass
+            return leave(*args, **kwargs)
+
+        noted.__module__ = "os" if final else "sys"  # Pickle finds a function by this name.
+        return noted
+
+    def _note(self, caller: FrameType, args: tuple[Any, ...], final: bool) -> None:
+        code = args[0] if args else 0
+        call = {
+            "at": time.monotonic(),
+            "code": code if isinstance(code, int) else int(code is not None),
+            "frames": frames.describe(caller),
+            # mp.spawn and Hydra catch the exception, and call exit while they handle it.
+            **(describe_error(sys.exc_info()[1]) if code else {}),
+        }
+        # multiprocessing ends a forked child with os._exit, after the call that tells why.
+        if not (final and self.call):
+            self.call = call
+        if final:
+            self.announce(self.call)
+
+    def script_has_ended(self, stack: list[FrameType]) -> bool:
+        return self.script is not None and self.script not in stack
+
+    def describe(self) -> dict[str, Any]:
+        """Call this once the script has ended."""
+        script, self.script = self.script, None  # Kept, it would change the order of finalisers.
+        last = [frames.place(script)] if script else []
+        # An exit call may have been caught long ago. Then the script has moved on since.
+        if self.call and (not last or self._is_fresh(last[0])):
+            return self.call
+        error = describe_error(getattr(sys, "last_value", None))
+        return {"at": time.monotonic(), "frames": last, **error}
+
+    def _is_fresh(self, last: tuple[str, int, str]) -> bool:
+        return last in self.call["frames"] or time.monotonic() - self.call["at"] < 1

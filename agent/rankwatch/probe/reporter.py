@@ -1,0 +1,211 @@
+"""The probe's thread: it samples the rank and answers the agent."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import ctypes
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from . import calls, frames, groups, recorder
+from .ending import Ending, handled_error
+from .line import ASK_HISTORY, ASK_OPS, Line, peer_pid
+from .progress import Progress
+
+POLL_SECONDS = 0.1
+MAX_POLL_SECONDS = 0.5
+MAX_CPU_SHARE = 0.004
+POLLS_PER_TICK = 3
+PR_SET_PTRACER = 0x59616D61
+
+
+class Reporter:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.torch: Any = sys.modules["torch"]
+        self.ending = Ending(frames.current().get(threading.main_thread().ident or 0), self._end)
+        self.ending.watch_exit_calls()
+        self.active = False
+
+    def begin(self) -> None:
+        self.main = threading.main_thread().ident or 0
+        self.line = Line(self.folder)
+        self.groups: list[groups.Group] = []
+        self.recorder: recorder.Recorder | None = None
+        self.identity: dict[str, Any] = {}
+        self.known: object = None
+        self.progress = Progress(time.monotonic())
+        self.ended = False
+        self.running, self.stopped = threading.Lock(), threading.Lock()
+        self.running.acquire()
+        self.stopped.acquire()
+        # Under Yama only ancestors may read a process, and the agent's py-spy is a cousin.
+        ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_ulong(peer_pid(self.line.socket)), 0, 0, 0)
+        # The thread inherits this mask, so that signals go on waking the job's own threads.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._run, ())
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self.active = True
+
+    def stop(self) -> None:
+        """A thread that is inside torch when the interpreter finalises aborts the process."""
+        if self.active:
+            self.active = False
+            self.running.release()
+            self.stopped.acquire(timeout=5)
+            with contextlib.suppress(Exception):
+                self._identify(None, "")
+                self._tick(time.monotonic())
+                self._end(self.ending.describe())
+        self.ending.script = None
+
+    def after_fork(self) -> None:
+        """A rank's child is a worker, and must not touch its groups. A launcher's may be a rank."""
+        was_active, self.active = self.active, False
+        if was_active:
+            with contextlib.suppress(Exception):
+                self.line.socket.close()
+                if not self.identity and not self._c10d().is_initialized():
+                    self.ending.pid, self.ending.call = os.getpid(), {}
+                    self.begin()
+
+    def _c10d(self) -> Any:
+        return sys.modules.get("torch.distributed.distributed_c10d")
+
+    def _end(self, ending: dict[str, Any]) -> None:
+        if not self.ended:
+            self.ended = True
+            self.line.send("end", **ending)
+
+    def _run(self) -> None:
+        jitter, interval, polls = random.Random(), POLL_SECONDS, 0
+        try:
+            self.line.send("hello", tid=threading.get_native_id())
+            # Jitter keeps the samples from falling into step with the training loop.
+            while not self.running.acquire(timeout=interval * jitter.uniform(0.6, 1.4)):
+                polls += 1
+                before = time.thread_time()
+                try:
+                    asked = self._poll(polls % POLLS_PER_TICK == 0)
+                except OSError:  # The agent is gone.
+                    return
+                except Exception as error:  # Often torch's tables, caught half changed.
+                    self.line.send("trouble", error=repr(error))
+                    continue
+                if not asked:
+                    wanted = (time.thread_time() - before) / MAX_CPU_SHARE
+                    interval += (min(max(wanted, POLL_SECONDS), MAX_POLL_SECONDS) - interval) / 8
+        except Exception:  # Nothing may reach the job's stderr.
+            pass
+        finally:
+            self.stopped.release()
+
+    def _poll(self, tick: bool) -> bool:
+        now = time.monotonic()
+        stack = list(frames.walk(frames.current().get(self.main)))
+        call = frames.c10d_call(stack)
+        name = call.f_code.co_name if call else ""
+        self._identify(call, name)
+        # A status dump walks, unlocked, the tables that group set-up changes.
+        self.progress.sample(
+            now, stack, name, None if name in frames.SETUP_CALLS else self.recorder
+        )
+        if call and name in frames.P2P_CALLS:
+            self.progress.peers.add(calls.op_in(call, self.groups).get("peer") or 0)
+        if self.ending.script_has_ended(stack):
+            self._end(self.ending.describe())
+        asked = self.line.requests()
+        reading = self._look(stack, call) if asked else {}
+        del stack, call
+        if asked or (tick and self.identity):
+            self._tick(now)
+        if asked:
+            self._answer(asked, reading)
+        return bool(asked)
+
+    def _identify(self, call: FrameType | None, name: str) -> None:
+        c10d = self._c10d()
+        if not hasattr(c10d, "new_group"):  # Still being imported.
+            return
+        if call and name == "init_process_group":
+            rank, world_size = calls.identity_in(call)
+            self._announce(rank=rank, world_size=world_size, phase="joining")
+            self.known = None
+            return
+        known = [id(handle) for handle in list(groups.table(c10d, "pg_names"))]
+        if known == self.known and all(group.handle() for group in self.groups):
+            return
+        if known and c10d.is_initialized():
+            self.groups = groups.discover(c10d)
+            self.recorder = recorder.Recorder(self.torch, self.groups)
+            default = groups.table(c10d, "pg_group_ranks")[c10d.GroupMember.WORLD]
+            self._announce(
+                rank=c10d.get_rank(),
+                world_size=len(default),
+                phase="joined",
+                groups=[group.describe() for group in self.groups],
+                recorded=self.recorder.recorded(),
+            )
+            self.progress.counters = [group.count() for group in self.groups]
+            self.progress.note_change(time.monotonic())
+        elif self.identity.get("phase") == "joined":
+            self.groups, self.recorder = [], None
+            self._announce(**{**self.identity, "phase": "left"})
+        self.known = known
+
+    def _announce(self, **identity: Any) -> None:
+        identity["master"] = f"{os.getenv('MASTER_ADDR', '')}:{os.getenv('MASTER_PORT', '')}"
+        identity["torch"] = self.torch.version.__version__
+        if identity != self.identity and 0 <= identity["rank"] < identity["world_size"]:
+            self.identity = identity
+            self.line.send("identity", **identity)
+
+    def _tick(self, now: float) -> None:
+        progress = self.progress
+        if self.groups:
+            progress.count(now, self.groups, self.recorder)
+        self.line.send(
+            "tick",
+            at=now,
+            changes=progress.changes,
+            changed_at=progress.changed_at,
+            moved_at=progress.moved_at,
+            counters=progress.counters,
+            pace=progress.block(now),
+        )
+
+    def _look(self, stack: list[FrameType], call: FrameType | None) -> dict[str, Any]:
+        names, nearby = frames.names_near(stack[0]) if stack else ([], [])
+        return {
+            "call": calls.op_in(call, self.groups) if call else None,
+            "names": names,
+            "nearby": nearby,
+            "joins": frames.joined_thread(stack),
+            "lock_file": frames.lock_file(stack),
+            "groups_made": getattr(getattr(self._c10d(), "_world", None), "group_count", 0),
+            "handling": handled_error(self.main) or None,
+        }
+
+    def _answer(self, asked: bytes, reading: dict[str, Any]) -> None:
+        reading.update(changes=self.progress.changes, threads=frames.threads())
+        if self.recorder and (ASK_OPS in asked or ASK_HISTORY in asked):
+            reading["pending"], reading["finished"] = self.recorder.read(ASK_HISTORY in asked)
+        self.line.send("reading", asked=asked.decode(), **reading)
+
+
+def start(folder: str) -> None:
+    reporter = Reporter(folder)
+    recorder.switch_on(reporter.torch)
+    atexit.register(reporter.stop)
+    os.register_at_fork(after_in_child=reporter.after_fork)
+    reporter.begin()

@@ -1,0 +1,159 @@
+"""The messages on an agent's WebSocket, and their encoding."""
+
+import zlib
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rankwatch.wire.observations import (
+    Ending,
+    Group,
+    Inspection,
+    Launch,
+    Line,
+    Pace,
+    Process,
+    Pulse,
+    Startup,
+)
+
+VERSION = 1
+PATH = "/api/v1/agent"
+VERSION_HEADER = "rankwatch-wire"
+MAX_MESSAGE_BYTES = 32 << 20
+MAX_NAME_CHARS = 200
+COMPRESS_FROM_BYTES = 4096
+
+Name = Annotated[
+    str, Meta(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^[^\x00-\x1f\x7f]*\Z")
+]
+Seconds = Annotated[float, Meta(gt=0, le=1e7)]
+
+
+class Settings(Struct, frozen=True):
+    stall_after: Seconds = 30.0
+    busy_after: Seconds | None = None
+    """None means half the op's timeout."""
+    abort_on_hang: bool = False
+
+
+class Hello(Struct, frozen=True, tag=True):
+    """Opens every connection. The first report after it repeats all that the agent knows."""
+
+    agent: Name
+    job: Name
+    job_key: Annotated[str, Meta(max_length=1000)]
+    """Agents that give the same key while the job is live are one job."""
+    node: Name
+    owner: Name = "unknown"
+    command: Annotated[str, Meta(max_length=2000)] = ""
+    settings: Settings = Settings()
+    job_id: str = ""
+    """Known when the agent reconnects."""
+
+
+class Roster(Struct, frozen=True):
+    generation: int
+    """Rises when the node's ranks have all ended and others start."""
+    processes: tuple[Process, ...]
+    groups: tuple[Group, ...]
+
+
+class Dump(Struct, frozen=True):
+    id: str
+    inspections: tuple[Inspection, ...]
+
+
+class Exit(Struct, frozen=True):
+    code: int | None
+    """Negative for a signal, and None if `run` itself was killed first."""
+    ordered: bool = False
+
+
+class Report(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
+    """A heartbeat. Only `pulses`, `suspended` and `startup` are repeated when they are unchanged."""
+
+    pulses: tuple[Pulse, ...] = ()
+    suspended: bool = False
+    startup: Startup | None = None
+    launch: Launch | None = None
+    facts: dict[str, str] | None = None
+    """The node's versions and settings, which should be the same on all."""
+    roster: Roster | None = None
+    inspections: tuple[Inspection, ...] = ()
+    endings: tuple[tuple[int, Ending], ...] = ()
+    paces: tuple[tuple[int, Pace], ...] = ()
+    output: tuple[Line, ...] | None = None
+    dumps: tuple[Dump, ...] = ()
+    exit: Exit | None = None
+    """The command has ended, and this report is the last."""
+
+
+class Welcome(Struct, frozen=True, tag=True):
+    job_id: str
+
+
+class Inspect(Struct, frozen=True, tag=True):
+    """Asks for a fresh look at ranks that stand still."""
+
+    pids: tuple[int, ...]
+    history: bool = False
+    """Also the call sites of past ops. That holds a rank's GIL for seconds."""
+
+
+class TakeDump(Struct, frozen=True, tag=True):
+    id: str
+    pids: tuple[int, ...]
+
+
+class Notice(Struct, frozen=True, tag=True):
+    """A verdict, for an agent to print if its user wants that."""
+
+    text: str
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """An agent obeys this only if its own user asked for it."""
+
+    reason: str
+
+
+Upward = Hello | Report
+Downward = Welcome | Inspect | TakeDump | Notice | Abort
+Message = TypeVar("Message")
+
+_PLAIN, _COMPRESSED = b"m", b"z"
+
+
+class WireError(Exception):
+    pass
+
+
+def encode(message: Upward | Downward) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    if len(body) < COMPRESS_FROM_BYTES:
+        return _PLAIN + body
+    return _COMPRESSED + zlib.compress(body, 1)  # The stacks of a node's ranks are much alike.
+
+
+class Decoder(Generic[Message]):
+    def __init__(self, kinds: object) -> None:
+        self._decoder = msgspec.msgpack.Decoder(kinds)
+
+    def decode(self, data: bytes) -> Message:
+        body = data[1:]
+        try:
+            if data[:1] == _COMPRESSED:
+                inflater = zlib.decompressobj()
+                body = inflater.decompress(body, MAX_MESSAGE_BYTES)
+                if inflater.unconsumed_tail:
+                    raise WireError(f"the message is larger than {MAX_MESSAGE_BYTES} bytes")
+            message: Message = self._decoder.decode(body)
+        except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise WireError(f"bad message: {error}") from None
+        return message
+
+
+UPWARD: Decoder[Upward] = Decoder(Upward)
+DOWNWARD: Decoder[Downward] = Decoder(Downward)
