@@ -1,0 +1,1 @@
+"""Runs a command, and watches its ranks from outside."""

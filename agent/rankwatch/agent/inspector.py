@@ -1,0 +1,146 @@
+"""Takes inspections of ranks: first the probe's reading, then the stacks, off the agent's loop."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from rankwatch.agent import tasks
+from rankwatch.agent.probe_link import Reading
+from rankwatch.agent.rank import Rank
+from rankwatch.agent.redaction import redact
+from rankwatch.probe.line import ASK_HISTORY, ASK_OPS, ASK_THREADS
+from rankwatch.wire.observations import Inspection, Raised, Task
+
+ANSWER_SECONDS = 1.2
+HISTORY_SECONDS = 60.0
+MAX_RETAKE_SECONDS = 60.0
+WORKERS = 4
+
+
+@dataclass
+class _Case:
+    rank: Rank
+    changes: int = -1
+    due_at: float = 0
+    retakes: int = 0
+    wants_history: bool = False
+    dumps: list[str] = field(default_factory=list)
+    deadline: float | None = None
+    """Set while the probe's answer is awaited."""
+    reading: Reading | None = None
+    history: Reading | None = None
+    answered: bool = False
+    stacks: Future[tuple[list[Task], list[str]]] | None = None
+    serves: list[str] = field(default_factory=list)
+
+
+class Inspector:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._cases: dict[int, _Case] = {}
+        self._pool = ThreadPoolExecutor(WORKERS)
+        self._wake = wake
+
+    def _case(self, rank: Rank) -> _Case:
+        case = self._cases.get(rank.pid)
+        if case is None or case.rank is not rank:
+            case = self._cases[rank.pid] = _Case(rank)
+        if case.changes != rank.tick.changes:
+            case.changes, case.retakes, case.due_at, case.history = rank.tick.changes, 0, 0, None
+        return case
+
+    def refresh(self, rank: Rank, history: bool = False) -> None:
+        case = self._case(rank)
+        case.due_at, case.wants_history = 0, case.wants_history or history
+
+    def dump(self, rank: Rank, dump_id: str) -> None:
+        self._case(rank).dumps.append(dump_id)
+
+    def forget(self, rank: Rank) -> None:
+        self._cases.pop(rank.pid, None)
+
+    def take(self, rank: Rank, reading: Reading) -> None:
+        case = self._case(rank)
+        if ASK_HISTORY.decode() in reading.asked:
+            case.history = reading
+        if case.deadline is None:  # It came too late for the inspection that asked.
+            case.due_at = 0
+        else:
+            case.reading, case.answered = reading, True
+
+    def step(self, rank: Rank, now: float) -> tuple[Inspection, list[str]] | None:
+        """Return a finished inspection, and the ids of the dumps that asked for it."""
+        case = self._case(rank)
+        if case.stacks is not None:
+            return (self._finish(case), case.serves) if case.stacks.done() else None
+        if case.deadline is None:
+            # A rank that is busy importing its libraries is not worth a look.
+            wanted = rank.meter and (rank.identity.phase != "starting" or rank.seems_idle(now))
+            if not case.dumps and not (wanted and now >= case.due_at):
+                return None
+            self._ask(case, now)
+        if case.answered or now >= (case.deadline or 0):
+            self._take_stacks(case)
+        return None
+
+    def _ask(self, case: _Case, now: float) -> None:
+        rank, earlier = case.rank, case.reading
+        case.serves, case.dumps = case.dumps, []
+        case.reading, case.answered, case.deadline = None, False, now
+        case.due_at = now + min(2**case.retakes, MAX_RETAKE_SECONDS) if rank.meter else 0
+        case.retakes += 1
+        if rank.link is None or rank.is_silent(now):
+            return
+        # Entries cost a working rank the GIL, and with nothing unfinished they cannot have changed.
+        same = (
+            earlier and earlier.changes == rank.tick.changes and ASK_OPS.decode() in earlier.asked
+        )
+        if case.wants_history and rank.meter:
+            rank.link.ask(ASK_OPS + ASK_HISTORY)
+        elif not rank.meter or (same and earlier and not earlier.pending):
+            rank.link.ask(ASK_THREADS)
+            case.history = case.history or (earlier if same else None)
+        else:
+            rank.link.ask(ASK_OPS)
+        case.deadline = now + (HISTORY_SECONDS if case.wants_history else ANSWER_SECONDS)
+        case.wants_history = False
+
+    def _take_stacks(self, case: _Case) -> None:
+        rank, reading = case.rank, case.reading
+        case.deadline = None
+        waits = reading is not None and bool(reading.pending or reading.call)
+        children = [] if waits and not case.serves and case.retakes < 3 else rank.family
+        case.stacks = self._pool.submit(
+            tasks.gather, rank.pid, reading.threads if reading else [], children
+        )
+        case.stacks.add_done_callback(lambda _: self._wake())
+
+    def _finish(self, case: _Case) -> Inspection:
+        assert case.stacks
+        rank, reading, (found, unseen) = case.rank, case.reading, case.stacks.result()
+        case.stacks = None
+        if rank.trouble and reading is None:
+            unseen.append(f"its ops, because the probe failed: {redact(rank.trouble)[:200]}")
+        inspection = Inspection(rank.pid, rank.tick.changes, tuple(found), unseen=tuple(unseen))
+        if reading is None:
+            return inspection
+        if case.history and case.history.changes == reading.changes:
+            reading.pending, reading.finished = case.history.pending, case.history.finished
+            reading.asked += ASK_OPS.decode()
+        raised = reading.handling
+        return replace(
+            inspection,
+            # A dump of an advancing rank has no ops, and must never pass for its standstill's.
+            changes=reading.changes if ASK_OPS.decode() in reading.asked else -1,
+            answered=True,
+            pending=reading.pending,
+            finished=reading.finished,
+            call=reading.call,
+            names=reading.names,
+            nearby=reading.nearby,
+            joins=reading.joins,
+            lock_file=redact(reading.lock_file),
+            groups_made=reading.groups_made,
+            handling=raised and Raised(redact(raised.error), raised.frames),
+        )

@@ -1,0 +1,72 @@
+"""Stacks from py-spy. It never pauses its target, and is killed at a deadline."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sysconfig
+from importlib import metadata
+
+import msgspec
+from msgspec import Struct
+
+from rankwatch.probe.frames import MAX_FRAMES
+from rankwatch.wire.observations import Frame, Stack
+
+DEADLINE_SECONDS = 3.0
+TRIES = 2
+
+
+class SpyError(Exception):
+    pass
+
+
+class _Frame(Struct):
+    name: str
+    filename: str
+    line: int
+
+
+class Thread(Struct):
+    thread_id: int
+    thread_name: str | None
+    os_thread_id: int | None
+    owns_gil: bool
+    frames: list[_Frame]
+
+    def stack(self) -> Stack:
+        """py-spy qualifies a method with its class on Python 3.11 and up; other sources do not."""
+        frames = self.frames[:MAX_FRAMES]
+        return tuple(Frame(f.filename, f.line, f.name.rpartition(".")[2]) for f in frames)
+
+
+@functools.cache
+def executable() -> str:
+    """The py-spy that was installed with us. An older one may come first on PATH."""
+    beside = shutil.which("py-spy", path=sysconfig.get_path("scripts"))
+    files = () if beside else metadata.files("py-spy") or ()
+    return beside or next((str(f.locate()) for f in files if f.name == "py-spy"), "py-spy")
+
+
+def dump(pid: int) -> list[Thread]:
+    command = [executable(), "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    reason = ""
+    for _ in range(TRIES):  # A read of a running process can be torn.
+        try:
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=DEADLINE_SECONDS,
+                env={"PATH": os.defpath},
+            )
+            return msgspec.json.decode(done.stdout, type=list[Thread])
+        except subprocess.TimeoutExpired:
+            raise SpyError(f"py-spy gave no answer in {DEADLINE_SECONDS:.0f} s") from None
+        except OSError as error:
+            raise SpyError(f"cannot run py-spy: {error.strerror}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            reason = done.stderr.decode(errors="replace").strip().partition("\n")[0][:160]
+    if "permi" in reason.lower():
+        raise SpyError("ptrace is refused; in a container, add the SYS_PTRACE capability")
+    raise SpyError(f"py-spy failed: {reason.removeprefix('Error: ')}")
