@@ -1,0 +1,108 @@
+"""The culprit stays idle outside any op, or every rank does, or one never exits."""
+
+from rankwatch.diagnosis import portrait, stance
+from rankwatch.diagnosis.evidence import conclude, who
+from rankwatch.diagnosis.situation import Situation
+from rankwatch.diagnosis.verdict import Verdict
+from rankwatch.diagnosis.wording import agree
+
+# Ranks that block for one reason do so within a step of each other.
+TOGETHER_SHARE = 0.5
+
+
+def suspects(situation: Situation) -> list[int]:
+    """The living ranks that the others wait for. If nobody waits, all of them."""
+    living = {rank.number for rank in situation.living} - situation.stopped
+    if situation.roots:
+        return [number for number in situation.roots if number in living]
+    if situation.graph.meetings or situation.vague:
+        return [number for number in situation.graph.roots if number in living]
+    return sorted(living)
+
+
+def check(situation: Situation) -> Verdict | None:
+    candidates = [n for n in suspects(situation) if situation.ranks[n].inspection]
+    if not candidates:
+        return _teardown(situation)
+    meetings = situation.behind(candidates)
+    awaited = bool(meetings or situation.vague)
+    waited = situation.waited_seconds(candidates) if awaited else situation.watched_seconds
+    conducts = {number: situation.conduct(number) for number in candidates}
+    # The one that others wait for may itself wait, outside torch, for a rank that works.
+    quiet = min(situation.conduct(number).idle_seconds for number in {*candidates, *situation.free})
+    if len(situation.ranks) < situation.snapshot.world_size or situation.unheard:
+        quiet = (
+            quiet
+            if awaited and set(situation.roots) <= situation.ranks.keys() - situation.unheard
+            else 0
+        )
+    shares = {}
+    for number, conduct in conducts.items():
+        idle = min(conduct.idle_seconds, waited)
+        limit = situation.stall_limit(meetings[:8], conduct.pause(working=False))
+        if (conduct.may_wait_for_a_peer or not awaited) and not (
+            awaited and idle >= situation.busy_limit(meetings[:8])
+        ):
+            idle = min(idle, quiet)
+        if not _is_innocent(situation, number, awaited):
+            shares[number] = idle / limit
+    if max(shares.values(), default=0) < 1 or (not awaited and min(shares.values()) < 1):
+        return None
+    culprits = [number for number, share in shares.items() if share >= TOGETHER_SHARE]
+    # Of several, those that merely wait for a peer are victims of those that do not.
+    culprits = [n for n in culprits if conducts[n].reason not in ("poll", "lock_file")] or culprits
+    first = conducts[culprits[0]]
+    advice, suspect = portrait.next_step(situation, culprits[0])
+    state = (
+        f"never {agree(culprits, 'exits', 'exit')}, held"
+        if first.reason == "exit"
+        else f"{agree(culprits, 'is', 'are')} blocked"
+    )
+    everyone = len(culprits) == situation.snapshot.world_size > 1
+    subject = f"all {len(culprits):,} ranks" if everyone else who(situation, culprits)
+    return conclude(
+        situation,
+        "blocked",
+        culprits,
+        f"{subject} {state}{portrait.where(situation, culprits)}".removesuffix(", held"),
+        portrait.describe(
+            situation, candidates if len(culprits) < len(candidates) and not awaited else culprits
+        ),
+        advice,
+        suspect,
+        meetings=meetings,
+        site=first.site,
+        also_waiting=[] if awaited else candidates,
+    )
+
+
+def _is_innocent(situation: Situation, number: int, awaited: bool) -> bool:
+    rank, conduct = situation.ranks[number], situation.conduct(number)
+    inspection = rank.inspection
+    # With blocking synchronisation a rank is idle while its GPU works, as in a graph's replay.
+    if inspection and situation.on_gpu and stance.is_in_device_sync(inspection):
+        return True
+    if rank.process.phase != "starting" or awaited:
+        return False
+    staggering = conduct.main is None or (
+        conduct.main.wait.kind == "sleep" and conduct.reason == "other"
+    )
+    return staggering or rank.process.world_size == 1
+
+
+def _teardown(situation: Situation) -> Verdict | None:
+    meetings = [m for m in situation.graph.stuck if m.op.name == stance.TEARDOWN_OP]
+    culprits = [number for meeting in meetings for number in meeting.waiters]
+    if not culprits or situation.together_seconds(culprits) < situation.stall_after:
+        return None
+    return conclude(
+        situation,
+        "blocked",
+        culprits,
+        f"{who(situation, culprits)} never {agree(culprits, 'returns', 'return')} from destroy_process_group",
+        portrait.describe(situation, culprits),
+        "Training is over, so the job can be ended once its checkpoint is safe. Delete CUDA graphs before destroying their groups.",
+        "code",
+        site=situation.conduct(culprits[0]).site,
+        op=stance.TEARDOWN_OP,
+    )
