@@ -9,7 +9,7 @@ from rankwatch.diagnosis import places, stance
 from rankwatch.diagnosis.evidence import MAX_CLASSES, classes, conclude, who
 from rankwatch.diagnosis.graph import Meeting
 from rankwatch.diagnosis.situation import Situation
-from rankwatch.diagnosis.verdict import Verdict
+from rankwatch.diagnosis.verdict import Link, Verdict
 from rankwatch.diagnosis.wording import ranks_text
 from rankwatch.wire.observations import Op, Stack
 
@@ -154,4 +154,8 @@ def _verdict(situation: Situation, meeting: Meeting, ops: dict[int, Op], sides: 
         op=situation.op_text(usual),
     )
     unknown = tuple(side[0] for side in shown if odd.seq and not ops[side[0]].frames)
-    return replace(verdict, origin=origin, history_of=unknown)
+    apart = [
+        Link(tuple(side), situation.op_text(ops[side[0]]), tuple(sides[0 if side is sides[-1] else -1]))
+        for side in shown
+    ]
+    return replace(verdict, origin=origin, history_of=unknown, links=(*apart, *verdict.links[1:]))

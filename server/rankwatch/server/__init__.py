@@ -1,0 +1,1 @@
+"""The service: ingest, live jobs, storage, alerts, API and pages."""

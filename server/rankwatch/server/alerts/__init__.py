@@ -1,0 +1,1 @@
+"""Webhooks: where they go, what they say, and their delivery from the outbox."""

@@ -1,0 +1,164 @@
+"""When a job's verdicts open, change and resolve an incident. One fault is one incident."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rankwatch.diagnosis.snapshot import Pause, Snapshot
+from rankwatch.diagnosis.verdict import WARNINGS, Assessment, Kind, Verdict
+
+FRESH_SECONDS = 1.5
+REFRESH_PATIENCE_SECONDS = 2.0
+CHANGE_SECONDS = 2.0
+CALM_SECONDS = 1.0
+STRAGGLER_CALM_SECONDS = 60.0
+CHANGES_TO_BE_BACK = 3
+MAX_WATCHED = 64
+MAX_REFRESHED = 256
+_PROVED: frozenset[Kind] = frozenset({"mismatch", "deadlock", "crashed", "node_lost", "straggler"})
+
+
+@dataclass
+class Decision:
+    resolution: str | None = None
+    """Resolves the open incident, before anything else."""
+    action: Literal["open", "update", "amend"] | None = None
+    """An amendment improves the stored evidence, and alerts nobody."""
+    refresh: list[int] = field(default_factory=list)
+    learnt: dict[Pause, float] = field(default_factory=dict)
+
+
+@dataclass
+class Case:
+    kind: Kind
+    culprits: tuple[int, ...]
+    attempt: int
+    origin: str | None = None
+    history_of: tuple[int, ...] = ()
+
+
+class Casebook:
+    def __init__(self, case: Case | None = None) -> None:
+        self.case = case
+        self.pauses: dict[Pause, float] = {}
+        self._watched: dict[int, tuple[int, int]] = {}
+        self._asked_at: float | None = None
+        self._differs_since: float | None = None
+        self._calm_since: float | None = None
+
+    @property
+    def is_unsettled(self) -> bool:
+        return self._asked_at is not None or self._differs_since is not None
+
+    def review(self, assessment: Assessment, seen: Snapshot, attempt: int, now: float) -> Decision:
+        verdict, case, decision = assessment.verdict, self.case, Decision()
+        for pause, seconds in assessment.pauses.items():
+            self.pauses[pause] = max(seconds, self.pauses.get(pause, 0))
+        troubled = verdict is not None and verdict.kind != "straggler"
+        if troubled or assessment.pauses or (case and not self._watched):
+            self._watch(seen, verdict)
+        calm = assessment.state == "running" and not assessment.pauses
+        calm = calm and not (verdict and case and case.kind == "straggler")
+        self._calm_since = (self._calm_since or now) if calm else None
+        if self._is_back(seen, now):
+            decision.learnt, self.pauses, self._watched = self.pauses, {}, {}
+            if case:
+                decision.resolution = (
+                    "the job went on" if case.attempt == attempt else "the job was restarted"
+                )
+                case = self.case = None
+        if verdict is None:
+            self._asked_at = self._differs_since = None
+        elif case is None or self._is_another_fault(case, verdict, attempt):
+            if self._is_fresh(verdict, seen, now, decision):
+                if case:
+                    decision.resolution = (
+                        "the job was restarted"
+                        if case.attempt != attempt
+                        else "a worse fault followed"
+                    )
+                decision.action = "open"
+        else:
+            decision.action = self._change(case, verdict, seen, now)
+        if verdict and decision.action:
+            self.case = Case(
+                verdict.kind, verdict.culprits, attempt, verdict.origin, verdict.history_of
+            )
+            self._asked_at = self._differs_since = None
+        return decision
+
+    def restart(self) -> None:
+        """A pause that ended in a restart is not one that the job came back from."""
+        self.pauses, self._watched = {}, {}
+
+    def _watch(self, seen: Snapshot, verdict: Verdict | None) -> None:
+        named = [*verdict.waiting[:MAX_WATCHED], *verdict.culprits[:MAX_WATCHED]] if verdict else []
+        still = named or [number for number, rank in seen.ranks.items() if rank.pulse.standstill]
+        ranks = [seen.ranks[number] for number in still or seen.ranks if number in seen.ranks]
+        self._watched = {
+            r.number: (r.process.pid, r.pulse.changes) for r in ranks[: 2 * MAX_WATCHED]
+        }
+
+    def _is_back(self, seen: Snapshot, now: float) -> bool:
+        """Only progress counts. A verdict can also vanish because its evidence did."""
+        if self._calm_since is None or not (self.case or self.pauses):
+            return False
+        patience = (
+            STRAGGLER_CALM_SECONDS if self.case and self.case.kind == "straggler" else CALM_SECONDS
+        )
+        failing = any(r.ending and (r.ending.error or r.ending.code) for r in seen.ranks.values())
+        if failing or now - self._calm_since < patience:
+            return False
+        return any(
+            (rank := seen.ranks.get(number))
+            and not rank.ending
+            and rank.pulse.changes
+            >= CHANGES_TO_BE_BACK + (changes if rank.process.pid == pid else 0)
+            for number, (pid, changes) in self._watched.items()
+        )
+
+    def _is_another_fault(self, case: Case, verdict: Verdict, attempt: int) -> bool:
+        if case.attempt != attempt:  # A job that fails again before it gets going has one fault.
+            return verdict.kind != case.kind
+        if case.kind == "slow":
+            return verdict.kind == "crashed"
+        return case.kind == "straggler" and verdict.kind != "straggler"
+
+    def _is_fresh(self, verdict: Verdict, seen: Snapshot, now: float, decision: Decision) -> bool:
+        """A verdict that rests on stacks is given only on new ones."""
+        if verdict.kind in _PROVED or seen.final:
+            return True
+        since = (self._asked_at or now) - FRESH_SECONDS
+        stale = [
+            number
+            for number in (verdict.culprits or verdict.waiting)[:MAX_REFRESHED]
+            if (rank := seen.ranks.get(number))
+            and rank.pulse.standstill
+            and rank.inspected_at < since
+        ]
+        if stale and self._asked_at is None:
+            self._asked_at, decision.refresh = now, stale
+        return not stale or now - (self._asked_at or now) >= REFRESH_PATIENCE_SECONDS
+
+    def _change(
+        self, case: Case, verdict: Verdict, seen: Snapshot, now: float
+    ) -> Literal["update", "amend"] | None:
+        if (verdict.kind, verdict.culprits) == (case.kind, case.culprits):
+            self._differs_since = None
+            if verdict.origin and not case.origin:
+                return "update"
+            return "amend" if case.history_of and not verdict.history_of else None
+        # When a stalled job is ended, by its watchdog or by hand, the stall stays the story.
+        ending = seen.final or verdict.kind in ("crashed", "node_lost") or case.kind == "crashed"
+        ending = ending or any(
+            rank.ending and (rank.ending.code or rank.ending.error) for rank in seen.ranks.values()
+        )
+        milder = verdict.kind in WARNINGS and case.kind not in WARNINGS
+        if (
+            milder
+            or (ending and verdict.kind != case.kind and case.kind != "slow")
+            or (ending and case.kind != "crashed" and verdict.kind == case.kind)
+        ):
+            self._differs_since = None
+            return None
+        self._differs_since = self._differs_since or now
+        return "update" if now - self._differs_since >= CHANGE_SECONDS else None

@@ -1,0 +1,181 @@
+"""Turns what the diagnosis sees and says into records."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from datetime import timedelta
+
+from rankwatch.diagnosis import places, snapshot
+from rankwatch.diagnosis.conduct import is_loader_worker, wait_text
+from rankwatch.diagnosis.rules.crashed import how
+from rankwatch.diagnosis.situation import UNHEARD_SECONDS
+from rankwatch.diagnosis.snapshot import Snapshot
+from rankwatch.diagnosis.verdict import WARNINGS, Assessment, Verdict
+from rankwatch.server import records
+from rankwatch.server.records import Dump, Gap, Incident, RankState, new_id, utc_now
+from rankwatch.wire.observations import Inspection, Stack, Task, Wait
+
+BUSY_CPU, BUSY_BYTES_PER_SECOND = 0.15, 1e5
+
+
+def incident_of(verdict: Verdict, seen: Snapshot, job_name: str, job_id: str = "") -> Incident:
+    now, watchdog = utc_now(), verdict.watchdog_seconds
+    on_gpu = any(group.backend != "gloo" for group in seen.groups.values())
+    return Incident(
+        id=new_id(),
+        job_id=job_id,
+        job_name=job_name,
+        kind=verdict.kind,
+        severity="warning" if verdict.kind in WARNINGS else "critical",
+        url=None,
+        opened_at=now,
+        resolved_at=None,
+        culprits=list(verdict.culprits),
+        culprit_nodes=list(verdict.culprit_nodes),
+        waiting=list(verdict.waiting),
+        op=verdict.op,
+        summary=verdict.summary,
+        evidence=list(verdict.evidence),
+        advice=verdict.advice,
+        suspect=verdict.suspect,
+        site=verdict.site,
+        links=[
+            records.Link(list(link.waiters), link.op, list(link.awaited)) for link in verdict.links
+        ],
+        began_at=now - timedelta(seconds=min(verdict.stalled_seconds, 1e8)),
+        watchdog_at=now + timedelta(seconds=watchdog) if watchdog and 0 < watchdog < 1e8 else None,
+        gpus=seen.world_size if on_gpu and verdict.kind != "straggler" else 0,
+    )
+
+
+def _state(rank: snapshot.Rank, waits: bool, now: float) -> RankState:
+    pulse = rank.pulse
+    if rank.ending:
+        return (
+            "failed"
+            if rank.ending.error or (rank.ending.code and not rank.ending.ordered)
+            else "ended"
+        )
+    if rank.node.exit:
+        return "ended"
+    if pulse.state == "T" or rank.node.suspended:
+        return "stopped"
+    if now - rank.node.heard_at > UNHEARD_SECONDS:
+        return "silent"
+    if waits:
+        return "waiting"
+    if rank.process.phase in ("starting", "joining"):
+        return "starting"
+    if pulse.standstill is None:
+        return "advancing"
+    return (
+        "busy" if pulse.cpu > BUSY_CPU or pulse.bytes_per_second > BUSY_BYTES_PER_SECOND else "idle"
+    )
+
+
+def ranks_of(
+    seen: Snapshot, assessment: Assessment, culprits: Collection[int], now: float
+) -> list[records.Rank]:
+    names = {key: group.name for key, group in seen.groups.items()}
+    waits, rows = assessment.waits, []
+    for number in sorted(seen.ranks):
+        rank = seen.ranks[number]
+        process, pulse = rank.process, rank.pulse
+        counters = [
+            records.Counter(group, names.get(group, group), seq)
+            for group, seq in zip(process.groups, pulse.counters, strict=False)
+        ]
+        op = waits.get(number) or _last_op(rank, counters, names)
+        rows.append(
+            records.Rank(
+                number,
+                rank.node.name,
+                process.pid,
+                _state(rank, number in waits, now),
+                number in culprits,
+                op,
+                round(pulse.still_seconds, 1),
+                pulse.cpu,
+                pulse.bytes_per_second,
+                process.device,
+                counters,
+            )
+        )
+    return rows
+
+
+def _last_op(rank: snapshot.Rank, counters: list[records.Counter], names: Mapping[str, str]) -> str:
+    """An op's name is known only in a standstill, because an advancing rank is not asked."""
+    if rank.ending:
+        return how(rank.ending)
+    if rank.inspection and rank.inspection.finished:
+        op = min(rank.inspection.finished, key=lambda op: op.age_seconds)
+        return f"after {op.name} #{op.seq} of group {names.get(op.group, op.group)}"
+    if not counters:
+        return ""
+    busiest = counters[0] if len(counters) == 1 else max(counters, key=lambda counter: counter.seq)
+    return f"#{busiest.seq} of group {busiest.name}"
+
+
+def _task_name(task: Task, pid: int) -> str:
+    if task.tid == pid:
+        return "main thread"
+    if is_loader_worker(task):
+        return "DataLoader worker"
+    return f"thread {task.name}" if task.pid == pid else f"child {task.name}"
+
+
+def dump_of(
+    job_id: str, seen: Snapshot, asked: Collection[int], answers: Mapping[int, Inspection]
+) -> Dump:
+    """Ranks with the same stack share one entry."""
+    alike: dict[tuple[str, Wait, bool, Stack], list[int]] = defaultdict(list)
+    gaps: dict[str, list[int]] = defaultdict(list)
+    answered = 0
+    for number in sorted(asked):
+        rank, inspection = seen.ranks.get(number), answers.get(number)
+        tasks = [task for task in inspection.tasks if task.frames] if inspection else []
+        if rank and rank.ending and rank.ending.frames and not tasks:
+            alike["main thread", Wait(""), False, rank.ending.frames].append(number)
+        elif inspection and tasks:
+            for key in {
+                (_task_name(t, inspection.pid), t.wait, t.holds_gil, t.frames) for t in tasks
+            }:
+                alike[key].append(number)
+        else:
+            reason = "it has ended" if rank and rank.ending else "it did not answer"
+            reason = inspection.unseen[0] if inspection and inspection.unseen else reason
+            gaps[reason if rank else "no agent reports it"].append(number)
+            continue
+        answered += 1
+    stacks = [
+        records.Stack(
+            ranks,
+            name,
+            wait_text(Task(0, 0, name, wait=wait)),
+            holds_gil,
+            [records.Frame(f.file, f.line, f.function) for f in places.own_part(frames)],
+        )
+        for (name, wait, holds_gil, frames), ranks in alike.items()
+    ]
+    stacks.sort(
+        key=lambda stack: (
+            stack.task != "main thread",
+            len(stack.ranks),
+            stack.ranks[0],
+            stack.task,
+        )
+    )
+    return Dump(
+        new_id(),
+        job_id,
+        utc_now(),
+        len(asked),
+        answered,
+        stacks,
+        [Gap(r, why) for why, r in gaps.items()],
+    )
+
+
+def evidence_of(job_id: str, seen: Snapshot) -> Dump:
+    answers = {number: rank.inspection for number, rank in seen.ranks.items() if rank.inspection}
+    return dump_of(job_id, seen, range(seen.world_size), answers)

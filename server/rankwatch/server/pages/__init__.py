@@ -1,0 +1,1 @@
+"""The dashboard: routes gather, `figures` lay out, and templates only show."""

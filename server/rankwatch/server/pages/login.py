@@ -1,0 +1,60 @@
+"""Logging a browser in, by a link or with a token."""
+
+import re
+from typing import Annotated
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Form, Query, Request, Response
+from fastapi.responses import RedirectResponse
+
+from rankwatch.server.access import SESSION_SECONDS, Gate, refuse_other_sites
+from rankwatch.server.pages.rendering import HEADERS, render
+from rankwatch.server.records import Token
+
+router = APIRouter()
+
+
+def go_to(request: Request, path: str, **query: str) -> RedirectResponse:
+    """Only ever to a page of this site."""
+    safe = path if re.fullmatch(r"(/[\w-]+)+", path, re.A) else "/"
+    return RedirectResponse(request.app.state.config.path_prefix + safe + (f"?{urlencode(query)}" if query else ""), 303, HEADERS)
+
+
+def _admit(request: Request, token: Token | None, path: str, complaint: str) -> Response:
+    if token is None or token.scope == "agent":
+        return render(request, "login.html", 401 if complaint else 200, next=path, complaint=complaint)
+    gate: Gate = request.app.state.gate
+    config, response = request.app.state.config, go_to(request, path)
+    response.set_cookie(
+        gate.cookie,
+        gate.session_for(token),
+        max_age=SESSION_SECONDS,
+        path=config.path_prefix or "/",
+        secure=config.public_url.startswith("https"),
+        httponly=True,
+        samesite="lax",
+    )
+    return response
+
+
+@router.get("/login")
+async def by_link(request: Request, code: str = "", path: Annotated[str, Query(alias="next")] = "/") -> Response:
+    token = await request.app.state.gate.by_pass(code, "login")
+    return _admit(request, token, path, code and "This link has expired, or is for another server.")
+
+
+@router.post("/login")
+async def by_token(
+    request: Request, token: Annotated[str, Form()] = "", path: Annotated[str, Form(alias="next")] = "/"
+) -> Response:
+    refuse_other_sites(request)
+    known = await request.app.state.gate.by_secret(token.strip())
+    return _admit(request, known, path, "That is not a read or admin token of this server.")
+
+
+@router.post("/logout")
+async def log_out(request: Request) -> Response:
+    refuse_other_sites(request)
+    response = go_to(request, "/login")
+    response.delete_cookie(request.app.state.gate.cookie, request.app.state.config.path_prefix or "/")
+    return response

@@ -1,0 +1,51 @@
+"""Runs the app under uvicorn."""
+
+import gc
+import logging
+import resource
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import uvicorn
+from sqlalchemy import Engine
+
+from rankwatch.server.app import create_app
+from rankwatch.server.config import Config
+from rankwatch.wire.messages import MAX_MESSAGE_BYTES
+
+
+def serve(
+    config: Config,
+    engine: Engine,
+    listener: socket.socket,
+    tls: tuple[Path, Path] | None,
+    ready: Callable[[], None],
+) -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each agent takes one.
+    app = create_app(config, engine)
+    settings = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,  # A login link is in its URL.
+        server_header=False,
+        backlog=4096,
+        ws="websockets-sansio",
+        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
+        ws_ping_interval=None,  # A suspended node answers no ping, and heartbeats tell enough.
+        timeout_graceful_shutdown=2,
+        ssl_certfile=tls[0] if tls else None,
+        ssl_keyfile=tls[1] if tls else None,
+    )
+    settings.load()
+    server = uvicorn.Server(settings)
+    if config.leave_when_idle:
+        app.state.monitor.on_idle = lambda: setattr(server, "should_exit", True)
+    # A full collection stops the loop, and most of what is alive now stays alive.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    ready()
+    server.run([listener])

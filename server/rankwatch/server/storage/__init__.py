@@ -1,0 +1,1 @@
+"""All of the SQL. Each function takes a connection, and none commits."""

@@ -1,0 +1,98 @@
+"""Jobs, with their attempts, nodes and ranks."""
+
+import dataclasses
+from collections.abc import Sequence
+from datetime import datetime
+
+from sqlalchemy import Connection, delete, or_, select
+
+from rankwatch.server.records import Attempt, Job, Node, Page, Rank
+from rankwatch.server.storage import schema
+from rankwatch.server.storage.rows import columns_of, newest_first, pack, unpack, upsert
+from rankwatch.server.storage.schema import jobs
+
+RANKS_PER_ROW = 1000
+_JOB = columns_of(Job, jobs)
+
+
+def save(connection: Connection, job: Job, key: str, token_id: str, replica: str) -> None:
+    live_key = None if job.ended_at else key
+    if live_key:
+        connection.execute(
+            jobs.update().where(jobs.c.live_key == key, jobs.c.id != job.id).values(live_key=None)
+        )
+    row = dataclasses.asdict(job) | {"live_key": live_key, "token_id": token_id, "replica": replica}
+    upsert(connection, jobs, row)
+
+
+def get(connection: Connection, job_id: str) -> Job | None:
+    row = connection.execute(select(*_JOB).where(jobs.c.id == job_id)).first()
+    return Job(*row) if row else None
+
+
+def find(
+    connection: Connection,
+    cursor: str | None,
+    limit: int,
+    states: Sequence[str] = (),
+    name: str | None = None,
+    owner: str | None = None,
+    search: str | None = None,
+) -> Page[Job]:
+    query = select(*_JOB)
+    if states:
+        query = query.where(jobs.c.state.in_(states))
+    if name:
+        query = query.where(jobs.c.name == name)
+    if owner:
+        query = query.where(jobs.c.owner == owner)
+    if search:
+        on_node = select(schema.nodes.c.job_id).where(schema.nodes.c.name == search)
+        texts = (
+            column.icontains(search, autoescape=True)
+            for column in (jobs.c.name, jobs.c.owner, jobs.c.note)
+        )
+        query = query.where(or_(jobs.c.id == search, jobs.c.id.in_(on_node), *texts))
+    return newest_first(connection, query, jobs.c.id, cursor, limit, lambda row: Job(*row))
+
+
+def start_attempt(connection: Connection, job_id: str, number: int, at: datetime) -> None:
+    upsert(connection, schema.attempts, {"job_id": job_id, "number": number, "started_at": at})
+
+
+def attempts(connection: Connection, job_id: str) -> list[Attempt]:
+    table = schema.attempts
+    query = select(*columns_of(Attempt, table)).where(table.c.job_id == job_id)
+    return [Attempt(*row) for row in connection.execute(query.order_by(table.c.number))]
+
+
+def save_members(
+    connection: Connection, job_id: str, attempt: int, nodes: list[Node], ranks: list[Rank]
+) -> None:
+    upsert(connection, schema.nodes, *({"job_id": job_id, **dataclasses.asdict(n)} for n in nodes))
+    if not ranks:
+        return
+    table = schema.ranks
+    connection.execute(delete(table).where(table.c.job_id == job_id, table.c.attempt == attempt))
+    for start in range(0, len(ranks), RANKS_PER_ROW):
+        some = ranks[start : start + RANKS_PER_ROW]
+        row = {
+            "job_id": job_id,
+            "attempt": attempt,
+            "first_rank": some[0].rank,
+            "packed": pack(some),
+        }
+        connection.execute(table.insert(), row)
+
+
+def nodes(connection: Connection, job_id: str) -> list[Node]:
+    table = schema.nodes
+    query = select(*columns_of(Node, table)).where(table.c.job_id == job_id)
+    return [Node(*row) for row in connection.execute(query.order_by(table.c.name))]
+
+
+def ranks(connection: Connection, job_id: str, attempt: int) -> list[Rank]:
+    table = schema.ranks
+    query = select(table.c.packed).where(table.c.job_id == job_id, table.c.attempt == attempt)
+    rows = connection.scalars(query.order_by(table.c.first_rank))
+    return [rank for packed in rows for rank in unpack(packed, list[Rank])]
