@@ -26,8 +26,8 @@ class _Totals(NamedTuple):
 
 
 class ActivityMeter:
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
+    def __init__(self, pid: int, main: int = 0) -> None:
+        self.pid, self._main = pid, main or pid
         self.measured = False
         self.woke_at = 0.0
         self._sampled_at = 0.0
@@ -46,7 +46,7 @@ class ActivityMeter:
         ignore: set[int],
     ) -> None:
         totals = {key: t for key, t in self._read(descendants, sockets) if key[1] not in ignore}
-        wakeups = procfs.wakeups(self.pid)
+        wakeups = procfs.wakeups(self.pid, self._main)
         if self._sampled_at:
             self.measured = True
             self.woke_at = now if wakeups != self._wakeups else self.woke_at

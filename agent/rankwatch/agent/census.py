@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rankwatch.agent import procfs
 from rankwatch.agent.launch import launch_of, task_identity
+from rankwatch.agent.outsider import Outsider
 from rankwatch.agent.probe_link import Identity, ProbeLink
 from rankwatch.agent.rank import Rank
 from rankwatch.wire.messages import Roster
@@ -73,8 +74,14 @@ class Census:
                     return
         rank = rank or self._admit(link.pid, identity, now)
         if rank is not None:
-            rank.identity, rank.link = identity, link
+            rank.identity, rank.link, rank.outsider = identity, link, None
             self.version += 1
+
+    def adopt(self, pid: int, identity: Identity, now: float) -> None:
+        """Follow a rank that has no probe by its stacks."""
+        rank = self.ranks.get(pid) or self._admit(pid, identity, now)
+        if rank and not rank.link and not rank.outsider:
+            rank.outsider = Outsider(pid, identity)
 
     def _demote(self, pid: int) -> None:
         """A supposed rank that starts a real one is a launcher."""
@@ -94,7 +101,7 @@ class Census:
         # After an elastic restart a node's ranks may have other numbers.
         renumbered = not self.living() and any(r.identity.phase != "starting" for r in ended)
         if holder in ended or renumbered:
-            self.generation += any(rank.link for rank in ended)
+            self.generation += any(rank.link or rank.outsider for rank in ended)
             for rank in ended:
                 self._drop(rank)
         elif holder:

@@ -1,13 +1,15 @@
 """Takes inspections of ranks: first the probe's reading, then the stacks, off the agent's loop."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from rankwatch.agent import tasks
-from rankwatch.agent.probe_link import Reading
+from rankwatch.agent.outsider import Outsider
+from rankwatch.agent.probe_link import ProbeLink, Reading
 from rankwatch.agent.rank import Rank
 from rankwatch.agent.redaction import redact
 from rankwatch.probe.line import ASK_HISTORY, ASK_OPS, ASK_THREADS
@@ -17,6 +19,7 @@ ANSWER_SECONDS = 1.2
 HISTORY_SECONDS = 60.0
 MAX_RETAKE_SECONDS = 60.0
 WORKERS = 4
+SAMPLES_PER_STALL = 15
 
 
 @dataclass
@@ -34,10 +37,13 @@ class _Case:
     answered: bool = False
     stacks: Future[tuple[list[Task], list[str]]] | None = None
     serves: list[str] = field(default_factory=list)
+    sampling: Future[None] | None = None
+    sampled_at: float = 0
 
 
 class Inspector:
-    def __init__(self, wake: Callable[[], None]) -> None:
+    def __init__(self, wake: Callable[[], None], links: Mapping[int, ProbeLink]) -> None:
+        self._links = links
         self._cases: dict[int, _Case] = {}
         self._pool = ThreadPoolExecutor(WORKERS)
         self._wake = wake
@@ -59,6 +65,29 @@ class Inspector:
 
     def forget(self, rank: Rank) -> None:
         self._cases.pop(rank.pid, None)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(case.deadline is not None or case.dumps for case in self._cases.values())
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def sample(self, rank: Rank, outsider: Outsider) -> bool:
+        """Keep sampling a rank that has no probe, and return whether a sample has just come."""
+        case, now = self._case(rank), time.monotonic()
+        if case.sampling is None:
+            suspect = (
+                rank.tick.changed_at < rank.tick.at
+                and rank.still_seconds(now) < 2 * rank.stall_after
+            )
+            if now - case.sampled_at > rank.stall_after / (SAMPLES_PER_STALL if suspect else 6):
+                case.sampled_at, case.sampling = now, self._pool.submit(outsider.sample)
+            return False
+        if not case.sampling.done():
+            return False
+        case.sampling = None
+        return True
 
     def take(self, rank: Rank, reading: Reading) -> None:
         case = self._case(rank)
@@ -90,6 +119,8 @@ class Inspector:
         case.reading, case.answered, case.deadline = None, False, now
         case.due_at = now + min(2**case.retakes, MAX_RETAKE_SECONDS) if rank.meter else 0
         case.retakes += 1
+        if rank.outsider and rank.meter:
+            case.reading = rank.outsider.reading
         if rank.link is None or rank.is_silent(now):
             return
         # Entries cost a working rank the GIL, and with nothing unfinished they cannot have changed.
@@ -112,7 +143,12 @@ class Inspector:
         waits = reading is not None and bool(reading.pending or reading.call)
         children = [] if waits and not case.serves and case.retakes < 3 else rank.family
         case.stacks = self._pool.submit(
-            tasks.gather, rank.pid, reading.threads if reading else [], children
+            tasks.gather,
+            rank.pid,
+            reading.threads if reading else [],
+            children,
+            self._links,
+            rank.seems_idle(time.monotonic()),
         )
         case.stacks.add_done_callback(lambda _: self._wake())
 
@@ -122,8 +158,12 @@ class Inspector:
         case.stacks = None
         if rank.trouble and reading is None:
             unseen.append(f"its ops, because the probe failed: {redact(rank.trouble)[:200]}")
-        inspection = Inspection(rank.pid, rank.tick.changes, tuple(found), unseen=tuple(unseen))
-        if reading is None:
+        inspection = Inspection(
+            rank.pid, rank.tick.changes, tuple(found), rank.tick.trainer, unseen=tuple(unseen)
+        )
+        if reading is None or (
+            rank.outsider and any(task.holds_gil for task in found) and not reading.call
+        ):
             return inspection
         if case.history and case.history.changes == reading.changes:
             reading.pending, reading.finished = case.history.pending, case.history.finished

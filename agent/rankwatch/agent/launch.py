@@ -84,22 +84,27 @@ def default_name(command: Sequence[str], environment: Mapping[str, str]) -> str:
     return environment.get("SLURM_JOB_NAME") or os.path.basename(script) or "job"
 
 
+def shared_key(master: str, environment: Mapping[str, str]) -> str:
+    """The key of the job whose nodes meet at this address."""
+    return f"master {master} {_scheduler_id(environment)}"
+
+
+def _scheduler_id(environment: Mapping[str, str]) -> str:
+    for variables in _SCHEDULER_VARIABLES:
+        if variables[0] in environment:
+            return ".".join(environment.get(variable, "0") for variable in variables)
+    return ""
+
+
 def job_key(
     name: str | None, launch: Launch | None, environment: Mapping[str, str], agent: str
 ) -> str:
-    scheduler = next(
-        (
-            ".".join(environment.get(variable, "0") for variable in variables)
-            for variables in _SCHEDULER_VARIABLES
-            if variables[0] in environment
-        ),
-        "",
-    )
+    scheduler = _scheduler_id(environment)
     if name:
         return f"name {name} {scheduler}"
     if launch:
         shared = launch.nodes > 1 or launch.elastic
-        return f"master {launch.master} {scheduler}" if shared else f"agent {agent}"
+        return shared_key(launch.master, environment) if shared else f"agent {agent}"
     if "SLURM_STEP_ID" in environment:
         return f"step {scheduler} {environment['SLURM_STEP_ID']}"
     if task_identity(environment) or "NODE_RANK" in environment:

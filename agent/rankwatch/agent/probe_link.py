@@ -6,8 +6,9 @@ import socket
 import msgspec
 from msgspec import Struct
 
-from rankwatch.probe.line import MAX_UNSENT_BYTES, peer_pid
-from rankwatch.wire.observations import Group, Op, Pace, Phase, Raised, Stack
+from rankwatch.agent import inside_stacks
+from rankwatch.probe.line import ASK_RESCUE, MAX_UNSENT_BYTES, peer_pid
+from rankwatch.wire.observations import Frame, Group, Op, Pace, Phase, Raised, Stack
 
 
 class Hello(Struct, tag="hello"):
@@ -31,6 +32,8 @@ class Tick(Struct, tag="tick"):
     moved_at: float
     counters: tuple[int, ...]
     pace: Pace | None
+    place: Frame | None = None
+    trainer: int = 0
 
 
 class Thread(Struct):
@@ -67,7 +70,15 @@ class Trouble(Struct, tag="trouble"):
     error: str
 
 
-Message = Hello | Identity | Tick | Reading | End | Trouble
+class Armed(Struct, tag="armed"):
+    """The probe's thread may now be signalled for stacks."""
+
+
+class WorkerStack(Struct, tag="stack"):
+    frames: Stack
+
+
+Message = Armed | WorkerStack | Hello | Identity | Tick | Reading | End | Trouble
 _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
@@ -78,7 +89,11 @@ class ProbeLink:
         self.pid = peer_pid(connection)
         self.tid = 0
         self.identity: Identity | None = None
-        self.closed = False
+        self.closed = self.armed = False
+        self.stack: Stack | None = None
+        """The main thread's, as last asked for, of a process that is not a rank."""
+        self.dumped: list[str] = []
+        """faulthandler's lines."""
         self._partial = b""
 
     def receive(self) -> list[Message]:
@@ -90,7 +105,23 @@ class ProbeLink:
             data = b""
         self.closed = not data or len(self._partial) > MAX_UNSENT_BYTES
         *lines, self._partial = (self._partial + data).split(b"\n")
-        return [_decode(line) for line in lines]
+        self.dumped += [line.decode(errors="replace") for line in lines if line[:1] != b"{"]
+        messages = [_decode(line) for line in lines if line[:1] == b"{"]
+        for message in messages:
+            match message:
+                case Hello(tid):
+                    self.tid = tid
+                    if inside_stacks.is_refused(self.pid):
+                        self.ask(ASK_RESCUE)
+                case Armed():
+                    self.armed = True
+                case Identity():
+                    self.identity = message
+                case WorkerStack(frames):
+                    self.stack = frames
+                case Reading(threads=threads):
+                    self.stack = next((t.frames for t in threads if t.tid == self.pid), ())
+        return messages
 
     def ask(self, request: bytes) -> None:
         with contextlib.suppress(OSError):

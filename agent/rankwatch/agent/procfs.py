@@ -19,7 +19,7 @@ class Stat(NamedTuple):
 
 def read(path: str, limit: int = 4096) -> bytes:
     try:
-        file = os.open(f"/proc/{path}", os.O_RDONLY)
+        file = os.open(f"/proc/{path}", os.O_RDONLY | os.O_NONBLOCK)
         try:
             return os.read(file, limit)
         finally:
@@ -37,7 +37,7 @@ def link(path: str) -> str:
 
 def numbers_in(path: str) -> list[int]:
     try:
-        return [int(name) for name in os.listdir(f"/proc/{path}")]
+        return [int(name) for name in os.listdir(f"/proc/{path}") if name.isdecimal()]
     except OSError:
         return []
 
@@ -75,8 +75,13 @@ def written_bytes(pid: int) -> int:
     return int(fields[3]) if fields else 0
 
 
-def wakeups(pid: int) -> int:
-    after = read(f"{task(pid, pid)}/status", 16384).partition(b"\nvoluntary_ctxt_switches:")[2]
+def owner(pid: int) -> int:
+    after = read(f"{pid}/status").partition(b"\nUid:")[2]
+    return int(after.split()[0]) if after else -1
+
+
+def wakeups(pid: int, tid: int) -> int:
+    after = read(f"{task(pid, tid)}/status", 16384).partition(b"\nvoluntary_ctxt_switches:")[2]
     return int(after.split()[0]) if after else 0
 
 

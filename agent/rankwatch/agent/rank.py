@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from rankwatch.agent import procfs
 from rankwatch.agent.activity import WORK_CPU, ActivityMeter
 from rankwatch.agent.demise import Demise
+from rankwatch.agent.outsider import Outsider
 from rankwatch.agent.probe_link import End, Identity, ProbeLink, Tick
 from rankwatch.agent.stillness import MIN_SECONDS, Habit
 from rankwatch.agent.tcp import Connection
@@ -20,6 +21,7 @@ class Rank:
     def __init__(self, pid: int, identity: Identity, now: float, stall_after: float) -> None:
         self.pid, self.identity, self.stall_after = pid, identity, stall_after
         self.link: ProbeLink | None = None
+        self.outsider: Outsider | None = None
         self.tick = Tick(now, 0, now, now, (), None)
         self.pace: Pace | None = None
         self.trouble = ""
@@ -46,7 +48,7 @@ class Rank:
     def process(self) -> Process:
         it = self.identity
         groups = tuple(group.id for group in it.groups)
-        return Process(self.pid, it.rank, it.world_size, it.phase, groups, it.recorded, it.torch)
+        return Process(self.pid, it.rank, it.world_size, it.phase, groups, it.recorded)
 
     def take(self, tick: Tick) -> None:
         if tick.changes != self.tick.changes:
@@ -70,9 +72,15 @@ class Rank:
         return self.identity.phase != "starting" and now - self.tick.at > SILENT_SECONDS
 
     def begins_standstill(self, now: float, sooner: float | None) -> bool:
-        if self.meter or self.still_seconds(now) < (sooner or self._threshold):
+        # Stacks are sampled rarely, so a few that are alike prove little.
+        threshold = (
+            max(MIN_SECONDS, self.stall_after - EVIDENCE_SECONDS)
+            if self.outsider
+            else sooner or self._threshold
+        )
+        if self.meter or self.still_seconds(now) < threshold:
             return False
-        self.meter = ActivityMeter(self.pid)
+        self.meter = ActivityMeter(self.pid, self.tick.trainer)
         was_busy = self._rates[0] > WORK_CPU or self._rates[1] > 0
         self._quiet_since = (
             max(self._still_since, now - MIN_SECONDS) if was_busy else self._still_since

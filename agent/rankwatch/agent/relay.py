@@ -119,11 +119,10 @@ class Stream:
             os._exit(0)
 
 
-def open_streams() -> list[Stream]:
+def open_streams(targets: list[int]) -> list[Stream]:
     """One stream where stdout and stderr go to the same place, which keeps their order."""
     places: dict[tuple[int, int], list[int]] = {}
-    for target in 1, 2:
-        with contextlib.suppress(OSError):
-            status = os.fstat(target)
-            places.setdefault((status.st_dev, status.st_ino), []).append(target)
+    for target in targets:
+        status = os.fstat(target)
+        places.setdefault((status.st_dev, status.st_ino), []).append(target)
     return [Stream(targets) for targets in places.values()]

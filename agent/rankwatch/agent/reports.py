@@ -5,6 +5,8 @@ import math
 from msgspec.structs import replace
 
 from rankwatch.agent.census import Census
+from rankwatch.agent.facts import facts_of
+from rankwatch.agent.hardware import HardwareWatch
 from rankwatch.agent.orders import SIMULTANEOUS_SECONDS, Orders
 from rankwatch.agent.output import OutputDigest
 from rankwatch.agent.rank import Rank
@@ -17,14 +19,18 @@ OUTPUT_SECONDS = 1.0
 
 
 class Reports:
-    def __init__(self, census: Census, output: OutputDigest, orders: Orders) -> None:
+    def __init__(
+        self, census: Census, output: OutputDigest, orders: Orders, hardware: HardwareWatch
+    ) -> None:
         self._census, self._output, self._orders = census, output, orders
+        self._hardware = hardware
         self._inspections: dict[int, Inspection] = {}
         self._dumps: list[Dump] = []
         self.start_over()
 
     def start_over(self) -> None:
-        self._roster_version = self._output_version = -1
+        self._roster_version = self._output_version = self._hardware_version = -1
+        self._has_sent_facts = False
         self._output_at = 0.0
         self._endings: dict[int, Ending] = {}
         self._unsent = set(self._inspections)
@@ -46,6 +52,7 @@ class Reports:
             code=next((code for code in codes if code is not None), None),
             error=redact(end.error)[:MAX_ERROR_CHARS] if end else "",
             frames=end.frames if end else (),
+            last_seen=None if end else rank.tick.place,
             ordered=self._orders.explains_end(at, raised=bool(end and end.error)),
             dismissed=self._output.dismissed.get(rank.pid, math.inf) <= at + SIMULTANEOUS_SECONDS,
             first_to_fail=blamed is not None or rank.pid == self._census.root,
@@ -71,7 +78,16 @@ class Reports:
         if due and self._output_version != self._output.version:
             output = self._output.lines(now)
             self._output_version, self._output_at = self._output.version, now
+        if troubled or endings:
+            self._hardware.read_kernel_log(now)
+        hardware_version = self._hardware.version
         report = Report(
+            facts=self._facts(),
+            hardware=self._hardware.describe(
+                now, [*pids, *(pid for r in census.ranks.values() for pid in r.family)]
+            )
+            if hardware_version != self._hardware_version
+            else None,
             pulses=pulses,
             roster=census.roster() if census.version != self._roster_version else None,
             inspections=tuple(self._inspections[pid] for pid in self._unsent & pids),
@@ -84,4 +100,12 @@ class Reports:
             dumps=tuple(self._dumps),
         )
         self._roster_version, self._unsent, self._dumps = census.version, set(), []
+        self._hardware_version = hardware_version
         return report
+
+    def _facts(self) -> dict[str, str] | None:
+        joined = next((rank for rank in self._census.living() if rank.identity.groups), None)
+        if self._has_sent_facts or joined is None:
+            return None
+        self._has_sent_facts = True
+        return facts_of(joined.pid, joined.identity.torch)

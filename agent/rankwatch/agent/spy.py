@@ -21,10 +21,16 @@ class SpyError(Exception):
     pass
 
 
+class _Local(Struct):
+    name: str
+    repr: str | None
+
+
 class _Frame(Struct):
     name: str
     filename: str
     line: int
+    locals: list[_Local] | None = None
 
 
 class Thread(Struct):
@@ -48,8 +54,15 @@ def executable() -> str:
     return beside or next((str(f.locate()) for f in files if f.name == "py-spy"), "py-spy")
 
 
-def dump(pid: int) -> list[Thread]:
+def trainer(pid: int, threads: list[Thread]) -> Thread | None:
+    """The main thread. Before Python 3.11 py-spy has no kernel ids, but lists that one last."""
+    main = next((thread for thread in threads if thread.os_thread_id == pid), None)
+    return main or next(reversed(threads), None)
+
+
+def dump(pid: int, with_locals: bool = False) -> list[Thread]:
     command = [executable(), "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    command += ["--locals"] * with_locals
     reason = ""
     for _ in range(TRIES):  # A read of a running process can be torn.
         try:

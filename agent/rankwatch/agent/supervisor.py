@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from rankwatch.agent import procfs
 from rankwatch.agent.probe_folder import ProbeFolder
 from rankwatch.agent.relay import Stream, open_streams
 from rankwatch.agent.witness import Witness
@@ -34,8 +35,21 @@ class Job:
     pid: int
     folder: ProbeFolder | None
     streams: list[Stream]
+    inherited: list[int]
+    """The descriptors that `run` was started with."""
     events: int
     """Lines of `signal N`, of `closed N` for a stream's source, and last `exit N`."""
+
+    def detach(self) -> bool:
+        """Let `run` end now. This returns True in a copy of the process that holds none of its files."""
+        if os.fork():
+            return False
+        os.setsid()
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for inherited in self.inherited:
+            os.dup2(nowhere, inherited)
+        return True
 
 
 def warn(text: str) -> None:
@@ -56,12 +70,16 @@ def supervise(command: Sequence[str], watch: Callable[[Job], bool]) -> NoReturn:
     """`watch` returns whether it ended the job."""
     environment = job_environment()
     folder = None
+    inherited = [fd for fd in procfs.numbers_in("self/fd") if procfs.link(f"self/fd/{fd}")]
+    while (hole := os.open(os.devnull, os.O_RDWR)) <= 2:  # Else one of our pipes would become it.
+        pass
+    os.close(hole)
     try:
         folder = ProbeFolder()
         folder.add_to(environment)
     except OSError as error:
         warn(f"cannot set up the probe ({error}). The job runs, but its ops cannot be seen.")
-    streams = open_streams()
+    streams = open_streams([fd for fd in (1, 2) if fd in inherited])
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
@@ -81,7 +99,7 @@ def supervise(command: Sequence[str], watch: Callable[[Job], bool]) -> NoReturn:
     for stream in streams:
         stream.job_started()
     events, announce = os.pipe()
-    watcher = _fork_watcher(Job(pid, folder, streams, events), announce, watch)
+    watcher = _fork_watcher(Job(pid, folder, streams, inherited, events), announce, watch)
     for stream in streams:
         stream.start(lambda source: _tell(announce, f"closed {source}"))
     code = _wait(pid, streams, announce)

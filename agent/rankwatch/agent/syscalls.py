@@ -27,13 +27,25 @@ _CALLS = {
     "lock": ((202, 449), (98, 449)),
     "child": ((61, 247), (95, 260)),
 }
+_CHANNELS = {
+    "nanosleep": Wait("sleep"),
+    "pause": Wait("sleep"),
+    "futex": Wait("lock"),
+    "pipe": Wait("pipe"),
+    "do_wait": Wait("child"),
+    "poll": Wait("poll"),
+    "select": Wait("poll"),
+}
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
 _KINDS = {n: kind for kind, rows in _CALLS.items() if _COLUMN is not None for n in rows[_COLUMN]}
 
 
 def wait_of(pid: int, tid: int, sockets: Mapping[int, Connection]) -> Wait:
     fields = procfs.read(f"{procfs.task(pid, tid)}/syscall").split()
-    if len(fields) < 7:  # Running, in a page fault, or not ours to read.
+    if not fields:  # That takes ptrace. The name of the kernel's function does not.
+        channel = procfs.read(f"{procfs.task(pid, tid)}/wchan").decode()
+        return next((wait for word, wait in _CHANNELS.items() if word in channel), Wait(""))
+    if len(fields) < 7:  # Running, or in a page fault.
         return Wait("")
     first, second = int(fields[1], 16), int(fields[2], 16)
     match _KINDS.get(int(fields[0])):

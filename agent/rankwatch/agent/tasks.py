@@ -1,34 +1,46 @@
 """The threads and descendants of a rank, each with its stack and what it waits on."""
 
 import re
+import time
 from collections.abc import Iterator, Mapping
 
-from rankwatch.agent import procfs, spy, syscalls, tcp
-from rankwatch.agent.probe_link import Thread
+from rankwatch.agent import inside_stacks, procfs, spy, syscalls, tcp
+from rankwatch.agent.probe_link import ProbeLink, Thread
 from rankwatch.agent.redaction import redact
+from rankwatch.probe.line import ASK_THREADS
 from rankwatch.wire.observations import Stack, Task, Wait
 
 MAX_CHILDREN = 48
-_PROBE = "/_rankwatch_probe/reporter.py"
+INSIDE_SECONDS = 0.3
 
 
-def gather(pid: int, threads: list[Thread], children: list[int]) -> tuple[list[Task], list[str]]:
+def gather(
+    pid: int, threads: list[Thread], children: list[int], links: Mapping[int, ProbeLink], idle: bool
+) -> tuple[list[Task], list[str]]:
     """Return the tasks, and what could not be seen. `threads` is the probe's own view, if any."""
     sockets = tcp.connections()
-    unseen: list[str] = []
-    tasks = list(_python_tasks(pid, threads, sockets, unseen))
+    unseen = []
+    try:
+        tasks = list(_spied(pid, threads, sockets))
+    except spy.SpyError as error:
+        tasks = [
+            Task(pid, t.tid, t.name, t.frames, _wait(pid, t.tid, sockets), False, t.daemon)
+            for t in threads
+        ]
+        # faulthandler reads frames without the GIL, which is safe only while they do not change.
+        if not tasks and idle and (link := links.get(pid)) and link.armed:
+            tasks = _signalled(link, sockets)
+        unseen.append(f"{'what its threads wait on' if tasks else 'its stack'}: {error}")
     if not any(task.tid == pid for task in tasks):
         tasks.append(Task(pid, pid, "MainThread", wait=_wait(pid, pid, sockets)))
     for child in children[:MAX_CHILDREN]:
         if (stat := procfs.stat(child)) and stat.state != "Z":
-            found = _python_tasks(child, [], sockets, unseen) if procfs.is_python(child) else ()
-            main = next((task for task in found if task.tid == child), None)
             name = _child_name(child, stat) + (" (stopped)" if stat.state == "T" else "")
-            frames = main.frames if main else ()
+            frames = _child_stack(child, links.get(child)) if procfs.is_python(child) else ()
             tasks.append(Task(child, child, name, frames, _wait(child, child, sockets)))
     if len(children) > MAX_CHILDREN:
         unseen.append(f"the stacks of {len(children) - MAX_CHILDREN} further child processes")
-    return tasks, list(dict.fromkeys(unseen))
+    return tasks, unseen
 
 
 def _child_name(pid: int, stat: procfs.Stat) -> str:
@@ -38,48 +50,59 @@ def _child_name(pid: int, stat: procfs.Stat) -> str:
     return f"{stat.name} {script.rpartition('/')[2]}".strip() if "-c" not in words else stat.name
 
 
+def _child_stack(pid: int, link: ProbeLink | None) -> Stack:
+    try:
+        main = spy.trainer(pid, spy.dump(pid))
+        return main.stack() if main else ()
+    except spy.SpyError:
+        if link is None:
+            return ()
+    link.stack, deadline = None, time.monotonic() + INSIDE_SECONDS
+    link.ask(ASK_THREADS)
+    while link.stack is None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return link.stack or ()
+
+
 def _wait(pid: int, tid: int, sockets: Mapping[int, tcp.Connection]) -> Wait:
     wait = syscalls.wait_of(pid, tid, sockets)
     return Wait(wait.kind, redact(wait.target))
 
 
-def _python_tasks(
-    pid: int, threads: list[Thread], sockets: Mapping[int, tcp.Connection], unseen: list[str]
+def _spied(
+    pid: int, threads: list[Thread], sockets: Mapping[int, tcp.Connection]
 ) -> Iterator[Task]:
     known = {thread.ident: thread for thread in threads}
-    try:
-        spied = [(t, t.stack()) for t in spy.dump(pid)]
-    except spy.SpyError as error:
-        if procfs.stat(pid):
-            unseen.append(
-                f"{'who holds the GIL' if threads else f'the stack of pid {pid}'}: {error}"
-            )
-        for own in threads:
-            yield Task(
-                pid, own.tid, own.name, own.frames, _wait(pid, own.tid, sockets), False, own.daemon
-            )
-        return
-    spied = [(thread, stack) for thread, stack in spied if not _is_probe(stack)]
-    for index, (thread, stack) in enumerate(spied):
-        own_view = known.get(thread.thread_id)
-        tid = own_view.tid if own_view else thread.os_thread_id or 0
-        # Before Python 3.11 py-spy has no kernel ids. It lists the oldest thread last.
-        if not own_view and index == len(spied) - 1 and not _has_main(pid, spied):
-            tid = pid
+    spied = [thread for thread in spy.dump(pid) if not _is_probe(thread.stack())]
+    main = spy.trainer(pid, spied)
+    for thread in spied:
+        own = known.get(thread.thread_id)
+        tid = own.tid if own else pid if thread is main and not known else thread.os_thread_id or 0
+        name = own.name if own else thread.thread_name or "thread"
         yield Task(
             pid,
             tid,
-            own_view.name if own_view else thread.thread_name or "thread",
-            stack,
+            name,
+            thread.stack(),
             _wait(pid, tid, sockets),
             thread.owns_gil,
-            own_view.daemon if own_view else False,
+            bool(own and own.daemon),
         )
 
 
-def _has_main(pid: int, spied: list[tuple[spy.Thread, Stack]]) -> bool:
-    return any(thread.os_thread_id == pid for thread, _ in spied)
+def _signalled(link: ProbeLink, sockets: Mapping[int, tcp.Connection]) -> list[Task]:
+    link.dumped = []
+    inside_stacks.signal_probe(link.pid, link.tid)
+    time.sleep(INSIDE_SECONDS)
+    *others, main = [
+        stack for stack in inside_stacks.parse(link.dumped) if not _is_probe(stack)
+    ] or [()]
+    # The probe's thread runs, since it answered, but gets no turn. So somebody holds the GIL.
+    first = Task(
+        link.pid, link.pid, "MainThread", main, _wait(link.pid, link.pid, sockets), holds_gil=True
+    )
+    return [first, *(Task(link.pid, 0, "thread", stack) for stack in others)] if main else []
 
 
 def _is_probe(stack: Stack) -> bool:
-    return bool(stack) and stack[-1].file.endswith(_PROBE) and stack[-1].function == "_run"
+    return bool(stack) and "/_rankwatch_probe/" in stack[-1].file and stack[-1].function == "_run"

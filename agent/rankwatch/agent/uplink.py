@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.frames import CloseCode
 from websockets.sync.client import ClientConnection, connect
 
 from rankwatch.wire import messages
@@ -43,7 +44,7 @@ class Uplink:
         self.inbox: queue.SimpleQueue[Downward] = queue.SimpleQueue()
         self.failures = 0
         self.finished = threading.Event()
-        self._locate, self._hello, self._wake = locate, hello, wake
+        self._locate, self.hello, self._wake = locate, hello, wake
         self._warn, self._welcomed = warn, welcomed
         self._warned = self._leaving = False
         self._retry = threading.Event()
@@ -55,6 +56,11 @@ class Uplink:
             session.put(messages.encode(report))
         elif session is self.session:  # Reports build on each other, so start afresh.
             self.session = None
+            session.put(None)
+
+    def close(self) -> None:
+        self.finished.set()
+        if session := self.session:
             session.put(None)
 
     def retry_now(self) -> None:
@@ -95,28 +101,26 @@ class Uplink:
             self._retry.clear()
 
     def _converse(self, server: Server) -> None:
+        address, headers = messages.address(*server)
         with connect(
-            f"ws{server.url.removeprefix('http').rstrip('/')}{messages.PATH}",
-            additional_headers={
-                "Authorization": f"Bearer {server.token}",
-                messages.VERSION_HEADER: str(messages.VERSION),
-            },
+            address,
+            additional_headers=headers,
             proxy=None,  # A node's proxy variables are for the internet, and would see the token.
             compression=None,
             open_timeout=CONNECT_SECONDS,
             close_timeout=1,
         ) as connection:
             with contextlib.suppress(ConnectionClosed):  # The read below gives the reason.
-                connection.send(messages.encode(self._hello))
+                connection.send(messages.encode(self.hello))
             welcome = messages.DOWNWARD.decode(connection.recv(CONNECT_SECONDS, decode=False))
             if not isinstance(welcome, Welcome):
                 raise WireError("it is not a rankwatch server")
-            if welcome.job_id != self._hello.job_id:
-                self._hello = replace(self._hello, job_id=welcome.job_id)
+            if welcome.job_id != self.hello.job_id:
+                self.hello = replace(self.hello, job_id=welcome.job_id)
                 self._welcomed(server, welcome.job_id)
             session: queue.Queue[bytes | None] = queue.Queue()
             threading.Thread(target=self._listen, args=(connection, session), daemon=True).start()
-            self.session = session
+            self.session, self._leaving = session, False
             self._wake()
             with contextlib.suppress(ConnectionClosed):
                 while (data := session.get()) is not None:
@@ -127,7 +131,8 @@ class Uplink:
             while True:
                 self.inbox.put(messages.DOWNWARD.decode(connection.recv(decode=False)))
                 self._wake()
-        if self._leaving:  # The server closes once it has stored the last report.
+        # The server closes normally once it has stored the last report.
+        if self._leaving and connection.close_code == CloseCode.NORMAL_CLOSURE:
             self.finished.set()
         session.put(None)
         self._wake()

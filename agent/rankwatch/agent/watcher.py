@@ -1,7 +1,8 @@
-"""The agent's loop: it follows one command's ranks, and reports on them until the command ends."""
+"""Follows one command's ranks, and says when there is something to report."""
 
+import contextlib
 import functools
-import os
+import math
 import selectors
 import signal
 import socket
@@ -12,25 +13,27 @@ from msgspec.structs import replace
 
 from rankwatch.agent import probe_link, procfs, tcp
 from rankwatch.agent.census import Census
+from rankwatch.agent.hardware import HardwareWatch
 from rankwatch.agent.inspector import Inspector
 from rankwatch.agent.orders import Orders
 from rankwatch.agent.output import OutputDigest
+from rankwatch.agent.outsider import Outsider
 from rankwatch.agent.probe_link import ProbeLink
+from rankwatch.agent.rank import Rank
 from rankwatch.agent.reports import Reports
 from rankwatch.agent.startup import StartupWatch
 from rankwatch.agent.supervisor import warn
 from rankwatch.agent.termination import Termination
-from rankwatch.agent.uplink import Uplink
 from rankwatch.wire.messages import Abort, Exit, Inspect, Notice, Report, Settings, TakeDump
 from rankwatch.wire.observations import Startup
 
-STEP_SECONDS = 0.1
 HEARTBEAT_SECONDS = 1.0
 STALLED_HEARTBEAT_SECONDS = 0.5
 MIN_REPORT_GAP_SECONDS = 0.05
 # Once a rank has failed, its peers may have only moments left to say what they waited in.
 AFTER_FAILURE_SECONDS = 0.3
 OWN_PAUSE_SECONDS = 2.0
+CALM_SECONDS = 0.7
 
 
 class Watcher:
@@ -41,20 +44,23 @@ class Watcher:
         self.exit: Exit | None = None
         self.termination: Termination | None = None
         self._settings, self._notify = settings, notify
-        self._reports = Reports(self.census, self.output, self.orders)
-        self._inspector = Inspector(self.wake)
-        self._selector = selectors.DefaultSelector()
-        self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self.on_readable(self._alarm, lambda: os.eventfd_read(self._alarm))
+        self.hardware = HardwareWatch()
         self._links: dict[int, ProbeLink] = {}
+        self._reports = Reports(self.census, self.output, self.orders, self.hardware)
+        self._inspector = Inspector(self.wake, self._links)
+        self._selector = selectors.DefaultSelector()
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        self.on_readable(self._alarm, lambda: self._alarm.recv(4096))
         self._startup: StartupWatch | None = None
-        self._session: object = None
         self._urgent = False
         self._stepped_at = time.monotonic()
         self._reported_at = self._searched_at = 0.0
 
     def wake(self) -> None:
-        os.eventfd_write(self._alarm, 1)
+        """For other threads. It does nothing once the watcher is closed."""
+        with contextlib.suppress(OSError):
+            self._bell.send(b".")
 
     def on_readable(self, source: int | socket.socket, handle: Callable[[], object]) -> None:
         self._selector.register(source, selectors.EVENT_READ, handle)
@@ -63,13 +69,12 @@ class Watcher:
         self._selector.unregister(source)
 
     def accept_probes(self, listener: socket.socket) -> None:
-        self.on_readable(listener, lambda: self.add_probe(listener.accept()[0]))
+        self.on_readable(listener, lambda: self.add_probe(ProbeLink(listener.accept()[0])))
 
-    def add_probe(self, connection: socket.socket) -> None:
-        link = ProbeLink(connection)
+    def add_probe(self, link: ProbeLink) -> None:
         self._links[link.pid] = link
         self._searched_at = 0
-        self.on_readable(connection, functools.partial(self._hear, link))
+        self.on_readable(link.socket, functools.partial(self._hear, link))
 
     def signalled(self, number: int) -> None:
         now = time.monotonic()
@@ -87,17 +92,24 @@ class Watcher:
             root.demise.code = code
         self.exit = Exit(code, self.orders.explains_end(now, raised=False))
 
-    def listen(self, timeout: float) -> None:
-        for key, _ in self._selector.select(timeout):
+    def listen(self, timeout: float) -> bool:
+        """Return whether something came that should not wait for the next step."""
+        events = self._selector.select(timeout)
+        for key, _ in events:
             key.data()
+        return self._urgent or any(key.fileobj is self._alarm for key, _ in events)
+
+    def is_calm(self, now: float) -> bool:
+        ranks = self.census.ranks.values()
+        return (
+            not any(rank.still_seconds(now) > CALM_SECONDS for rank in ranks)
+            and not self._inspector.is_busy
+        )
 
     def _hear(self, link: ProbeLink) -> None:
         now = time.monotonic()
         for message in link.receive():
-            if isinstance(message, probe_link.Hello):
-                link.tid = message.tid
-            elif isinstance(message, probe_link.Identity):
-                link.identity = message
+            if isinstance(message, probe_link.Identity):
                 self.census.claim(link, now)
             elif rank := self.census.ranks.get(link.pid):
                 rank.link = link
@@ -111,6 +123,7 @@ class Watcher:
                     case probe_link.End():
                         rank.end = message
                         rank.restart_clocks(message.at)
+                        self.wake()
                     case probe_link.Trouble():
                         rank.trouble = message.error
         if link.closed:
@@ -120,6 +133,7 @@ class Watcher:
                 del self._links[link.pid]
             if rank := self.census.ranks.get(link.pid):
                 rank.demise.check(now)
+                self.wake()
 
     def _restart_clocks(self, now: float) -> None:
         self._startup = None
@@ -151,11 +165,34 @@ class Watcher:
                 rank.meter = None
                 self._inspector.forget(rank)
                 continue
+            if rank.outsider:
+                self._follow(rank, rank.outsider)
             rank.begins_standstill(now, AFTER_FAILURE_SECONDS if failed else None)
             if rank.meter and rank.meter.is_due(now):
                 rank.measure(now, frozenset(census.ranks), sockets())
             if finished := self._inspector.step(rank, now):
                 self._reports.add(*finished)
+        self._look_at_hardware(now)
+
+    def _follow(self, rank: Rank, outsider: Outsider) -> None:
+        if self._inspector.sample(rank, outsider):
+            rank.take(outsider.tick)
+            if outsider.identity != rank.identity:
+                rank.identity = outsider.identity
+                self.census.version += 1
+
+    def _look_at_hardware(self, now: float) -> None:
+        """Once when the ranks have got going, as a baseline, and then only in long standstills."""
+        ranks = [rank for rank in self.census.living() if rank.identity.groups]
+        since = now - self.hardware.looked_at
+        first = since == math.inf and any(rank.tick.changes > 2 for rank in ranks)
+        stalled = any(
+            rank.meter and rank.still_seconds(now) > rank.stall_after / 3 for rank in ranks
+        )
+        if first or (stalled and since > self._settings.stall_after / 2):
+            self.hardware.look(
+                any(g.backend != "gloo" for rank in ranks for g in rank.identity.groups)
+            )
 
     def _is_starting(self) -> bool:
         living = self.census.living()
@@ -188,7 +225,7 @@ class Watcher:
             exit=self.exit,
         )
 
-    def _is_report_due(self, now: float) -> bool:
+    def is_report_due(self, now: float) -> bool:
         since = now - self._reported_at
         stalled = any(rank.meter for rank in self.census.ranks.values())
         if since >= (STALLED_HEARTBEAT_SECONDS if stalled else HEARTBEAT_SECONDS):
@@ -196,6 +233,7 @@ class Watcher:
         return since >= MIN_REPORT_GAP_SECONDS and (self._urgent or self._reports.has_news())
 
     def obey(self, message: object) -> None:
+        self.wake()
         ranks = self.census.ranks
         match message:
             case Inspect(pids, history):
@@ -214,43 +252,17 @@ class Watcher:
                 self.orders.note(signal.SIGTERM, time.monotonic())
                 self.termination = Termination(self.census.root)
 
-    def _talk(self, uplink: Uplink, now: float) -> bool:
-        """Return whether a report was sent."""
-        session = uplink.session
-        if session is None:
-            return False
-        if session is not self._session:
-            self._session = session
-            self._reports.start_over()
-        elif not self.exit and not self._is_report_due(now):
-            return False
-        uplink.send(session, self.report(now))
-        return True
+    def start_over(self) -> None:
+        """The next report says all that is known."""
+        self._reports.start_over()
 
-    def _obey_all(self, uplink: Uplink) -> None:
-        while not uplink.inbox.empty():
-            self.obey(uplink.inbox.get())
-
-    def run(self, uplink: Uplink, patience_seconds: float) -> None:
-        while not self.exit:
-            self.listen(STEP_SECONDS)
-            self._obey_all(uplink)
-            now = time.monotonic()
-            if not self.exit:
-                self.step(now)
-                self._talk(uplink, now)
-        self._say_farewell(uplink, time.monotonic() + patience_seconds)
-        if self.termination:
-            self.termination.finish()
-
-    def _say_farewell(self, uplink: Uplink, deadline: float) -> None:
-        """Try once more to reach the server, but do not keep a finished job waiting."""
-        failures, sent = uplink.failures, False
-        uplink.retry_now()
-        while not uplink.finished.is_set() and uplink.failures == failures:
-            if time.monotonic() > deadline:
-                uplink.give_up()
-                break
-            sent = sent or self._talk(uplink, time.monotonic())
-            self.listen(STEP_SECONDS)
-        self._obey_all(uplink)
+    def close(self) -> None:
+        self._inspector.close()
+        self.hardware.close()
+        for rank in self.census.ranks.values():
+            rank.demise.close()
+        for link in self._links.values():
+            link.socket.close()
+        self._selector.close()
+        self._alarm.close()
+        self._bell.close()

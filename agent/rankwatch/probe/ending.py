@@ -27,7 +27,8 @@ def describe_error(error: BaseException | None) -> dict[str, Any]:
 
 def handled_error(ident: int) -> dict[str, Any]:
     """The exception that is passing through a thread's `finally` or `except` (Python 3.10+)."""
-    handled = getattr(sys, "_current_exceptions", dict)().get(ident)
+    by_thread: Any = getattr(sys, "_current_exceptions", dict)
+    handled = by_thread().get(ident)
     return describe_error(handled[1] if isinstance(handled, tuple) else handled)
 
 

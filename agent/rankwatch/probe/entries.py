@@ -22,7 +22,7 @@ def is_p2p(entry: Entry) -> bool:
 
 
 def _numbers(entry: Entry) -> tuple[int, int]:
-    return entry.get("collective_seq_id", entry.get("seq_id", 0)), entry.get("p2p_seq_id", 0)
+    return entry.get("collective_seq_id") or entry.get("seq_id") or 0, entry.get("p2p_seq_id", 0)
 
 
 def _without_batch_ends(entries: Sequence[Entry]) -> list[Entry]:

@@ -9,7 +9,7 @@ import threading
 from types import FrameType
 from typing import Any, Iterator
 
-from .ownership import ownership
+from .ownership import USER, ownership
 
 MAX_FRAMES = 128
 MAX_THREADS = 128
@@ -61,17 +61,22 @@ def own_place(stack: list[FrameType]) -> tuple[str, int, str]:
     return place(max(stack, key=lambda frame: ownership(frame.f_code.co_filename)))
 
 
+def is_c10d_call(function: str, file: str) -> bool:
+    return function in DDP_CALLS or (function in _CALLS and file.endswith("distributed_c10d.py"))
+
+
 def c10d_call(stack: list[FrameType]) -> FrameType | None:
     """The call of torch.distributed that a stack is in. Set-up wins over the barrier inside it."""
     found = None
     for frame in stack:
-        code = frame.f_code
-        if code.co_name in _CALLS and code.co_filename.endswith("distributed_c10d.py"):
-            if found is None or code.co_name in SETUP_CALLS:
-                found = frame
-        elif found is None and code.co_name in DDP_CALLS:
+        name = frame.f_code.co_name
+        if (found is None or name in SETUP_CALLS) and is_c10d_call(name, frame.f_code.co_filename):
             found = frame
     return found
+
+
+def is_users(stack: list[FrameType]) -> bool:
+    return any(ownership(frame.f_code.co_filename) == USER for frame in reversed(stack))
 
 
 def has_joined_early(stack: list[FrameType]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 SOCKET_NAME = "agent.sock"
 MAX_UNSENT_BYTES = 8 << 20
-ASK_THREADS, ASK_OPS, ASK_HISTORY = b"t", b"o", b"h"
+ASK_THREADS, ASK_OPS, ASK_HISTORY, ASK_RESCUE = b"t", b"o", b"h", b"r"
 
 
 def address(folder_fd: int) -> str:

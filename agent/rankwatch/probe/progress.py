@@ -27,6 +27,7 @@ class Progress:
         self.status_at: dict[int, float] = {}
         self.counted_at = self.status_changed_at = 0.0
         self.call = ""
+        self.place: tuple[str, int, str] | None = None
         self.instruction = (0, 0)
         self.offsets: set[int] = set()
         self.peers: set[int] = set()
@@ -60,6 +61,7 @@ class Progress:
         if instruction != self.instruction:
             self.instruction, self.moved_at = instruction, now
         self.samples += 1
+        self.place = frames.own_place(stack)
         if call or any(
             completed != enqueued and now - self.status_at[index] < STALE_STATUS_SECONDS
             for index, (completed, enqueued) in enumerate(status)
@@ -67,7 +69,7 @@ class Progress:
             self.waits += 1
             self.joined_early = self.joined_early or frames.has_joined_early(stack)
         else:
-            self.lines[frames.own_place(stack)] += 1
+            self.lines[self.place] += 1
 
     def count(self, now: float, groups: list[Group], recorder: Recorder | None) -> None:
         """Each counter costs a hand-over of the GIL, so they are read only when nothing else tells."""

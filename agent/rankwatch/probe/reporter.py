@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import contextlib
 import ctypes
 import os
 import random
-import signal
 import sys
 import threading
 import time
 from types import FrameType
 from typing import Any
 
-from . import calls, frames, groups, recorder
+from . import calls, frames, groups, recorder, rescue
 from .ending import Ending, handled_error
-from .line import ASK_HISTORY, ASK_OPS, Line, peer_pid
+from .line import ASK_HISTORY, ASK_OPS, ASK_RESCUE, Line, peer_pid
 from .progress import Progress
 
 POLL_SECONDS = 0.1
@@ -33,7 +31,7 @@ class Reporter:
         self.torch: Any = sys.modules["torch"]
         self.ending = Ending(frames.current().get(threading.main_thread().ident or 0), self._end)
         self.ending.watch_exit_calls()
-        self.active = False
+        self.active = self.unreadable = False
 
     def begin(self) -> None:
         self.main = threading.main_thread().ident or 0
@@ -43,18 +41,14 @@ class Reporter:
         self.identity: dict[str, Any] = {}
         self.known: object = None
         self.progress = Progress(time.monotonic())
+        self.trainer = threading.main_thread()
         self.ended = False
         self.running, self.stopped = threading.Lock(), threading.Lock()
         self.running.acquire()
         self.stopped.acquire()
         # Under Yama only ancestors may read a process, and the agent's py-spy is a cousin.
         ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_ulong(peer_pid(self.line.socket)), 0, 0, 0)
-        # The thread inherits this mask, so that signals go on waking the job's own threads.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            _thread.start_new_thread(self._run, ())
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        rescue.start_quietly(self._run)
         self.active = True
 
     def stop(self) -> None:
@@ -78,6 +72,8 @@ class Reporter:
                 if not self.identity and not self._c10d().is_initialized():
                     self.ending.pid, self.ending.call = os.getpid(), {}
                     self.begin()
+                elif self.unreadable:
+                    rescue.answer_as_worker(self.folder)
 
     def _c10d(self) -> Any:
         return sys.modules.get("torch.distributed.distributed_c10d")
@@ -112,7 +108,7 @@ class Reporter:
 
     def _poll(self, tick: bool) -> bool:
         now = time.monotonic()
-        stack = list(frames.walk(frames.current().get(self.main)))
+        main_stack, stack = self._stacks()
         call = frames.c10d_call(stack)
         name = call.f_code.co_name if call else ""
         self._identify(call, name)
@@ -122,16 +118,37 @@ class Reporter:
         )
         if call and name in frames.P2P_CALLS:
             self.progress.peers.add(calls.op_in(call, self.groups).get("peer") or 0)
-        if self.ending.script_has_ended(stack):
+        if self.ending.script_has_ended(main_stack):
             self._end(self.ending.describe())
         asked = self.line.requests()
+        if ASK_RESCUE in asked:
+            self.unreadable, asked = True, asked.replace(ASK_RESCUE, b"")
+            rescue.dump_on_signal(self.line)
         reading = self._look(stack, call) if asked else {}
-        del stack, call
+        del main_stack, stack, call
         if asked or (tick and self.identity):
             self._tick(now)
         if asked:
             self._answer(asked, reading)
         return bool(asked)
+
+    def _stacks(self) -> tuple[list[FrameType], list[FrameType]]:
+        """The main thread's stack and the trainer's. Ray runs the user's code in another thread."""
+        tops = frames.current()
+        main = list(frames.walk(tops.get(self.main)))
+        self.trainer = threading.main_thread()
+        if (
+            self.identity
+            and not self.ended
+            and not frames.is_users(main)
+            and not frames.c10d_call(main)
+        ):
+            for thread in threading.enumerate():
+                stack = list(frames.walk(tops.get(thread.ident or 0)))
+                if frames.is_users(stack):
+                    self.trainer = thread
+                    return main, stack
+        return main, main
 
     def _identify(self, call: FrameType | None, name: str) -> None:
         c10d = self._c10d()
@@ -182,6 +199,8 @@ class Reporter:
             moved_at=progress.moved_at,
             counters=progress.counters,
             pace=progress.block(now),
+            place=progress.place,
+            trainer=0 if self.trainer.ident == self.main else self.trainer.native_id,
         )
 
     def _look(self, stack: list[FrameType], call: FrameType | None) -> dict[str, Any]:
@@ -193,7 +212,7 @@ class Reporter:
             "joins": frames.joined_thread(stack),
             "lock_file": frames.lock_file(stack),
             "groups_made": getattr(getattr(self._c10d(), "_world", None), "group_count", 0),
-            "handling": handled_error(self.main) or None,
+            "handling": handled_error(self.trainer.ident or 0) or None,
         }
 
     def _answer(self, asked: bytes, reading: dict[str, Any]) -> None:

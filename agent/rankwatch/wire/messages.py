@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from rankwatch.wire.observations import (
     Ending,
     Group,
+    Hardware,
     Inspection,
     Launch,
     Line,
@@ -69,6 +70,8 @@ class Exit(Struct, frozen=True):
     code: int | None
     """Negative for a signal, and None if `run` itself was killed first."""
     ordered: bool = False
+    moved: bool = False
+    """The command goes on, but has turned out to be part of another job."""
 
 
 class Report(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
@@ -80,6 +83,7 @@ class Report(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
     launch: Launch | None = None
     facts: dict[str, str] | None = None
     """The node's versions and settings, which should be the same on all."""
+    hardware: Hardware | None = None
     roster: Roster | None = None
     inspections: tuple[Inspection, ...] = ()
     endings: tuple[tuple[int, Ending], ...] = ()
@@ -124,6 +128,12 @@ Downward = Welcome | Inspect | TakeDump | Notice | Abort
 Message = TypeVar("Message")
 
 _PLAIN, _COMPRESSED = b"m", b"z"
+
+
+def address(url: str, token: str) -> tuple[str, dict[str, str]]:
+    """The URL and headers with which an agent connects to a server."""
+    headers = {"Authorization": f"Bearer {token}", VERSION_HEADER: str(VERSION)}
+    return f"ws{url.removeprefix('http')}{PATH}", headers
 
 
 class WireError(Exception):

@@ -40,6 +40,7 @@ class Op(Struct, frozen=True, omit_defaults=True):
 
     name: str
     group: str = ""
+    """Empty for a set-up call, and where the group cannot be seen."""
     seq: int = 0
     """The collective's number in its group; 0 where no recorder numbered it."""
     p2p: bool = False
@@ -91,6 +92,8 @@ class Inspection(Struct, frozen=True, omit_defaults=True):
     pid: int
     changes: int
     tasks: tuple[Task, ...] = ()
+    trainer: int = 0
+    """The thread that trains, if that is not the first. "The main thread" then means this one."""
     answered: bool = False
     """Whether the probe did. If not, only `tasks` and `unseen` are known."""
     pending: tuple[Op, ...] = ()
@@ -172,6 +175,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     """Negative for a signal, and None where nobody could tell."""
     error: str = ""
     frames: Stack = ()
+    last_seen: Frame | None = None
+    """Where it was shortly before, if it ended without a word."""
     ordered: bool = False
     """Whether the command had been told to stop by then."""
     dismissed: bool = False
@@ -188,8 +193,6 @@ class Process(Struct, frozen=True, omit_defaults=True):
     groups: tuple[str, ...] = ()
     recorded: tuple[str, ...] = ()
     """The groups whose ops a Flight Recorder keeps."""
-    torch: str = ""
-    device: str = ""
 
 
 class Line(Struct, frozen=True, array_like=True):
@@ -200,6 +203,23 @@ class Line(Struct, frozen=True, array_like=True):
     count: int = 1
     pid: int = 0
     """The rank that printed it, where that is known."""
+
+
+class Gpu(Struct, frozen=True):
+    bus: str
+    name: str
+    pids: tuple[int, ...]
+    load: str
+    fault: str = ""
+
+
+class Hardware(Struct, frozen=True, omit_defaults=True):
+    gpus: tuple[Gpu, ...] = ()
+    kernel: tuple[Line, ...] = ()
+    """What the kernel has logged of GPUs, memory and mounts since the job began."""
+    ports: tuple[str, ...] = ()
+    """InfiniBand ports that have failed since then."""
+    unseen: tuple[str, ...] = ()
 
 
 class Launch(Struct, frozen=True, omit_defaults=True):
@@ -217,5 +237,7 @@ class Startup(Struct, frozen=True, omit_defaults=True):
 
     idle_seconds: float
     master: str = ""
-    reach: Literal["", "connected", "listening", "unresolved", "refused", "filtered"] = ""
+    reach: Literal["", "connected", "listening", "unresolved", "refused", "filtered", "timeout"] = (
+        ""
+    )
     detail: str = ""

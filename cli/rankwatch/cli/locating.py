@@ -6,7 +6,7 @@ import sys
 import time
 
 from rankwatch.agent.uplink import Server, UnreachableError
-from rankwatch.cli import state
+from rankwatch.cli import options, state
 
 START_SECONDS = 30.0
 _SERVE_ONLY = (
@@ -19,15 +19,8 @@ _SERVE_ONLY = (
 )
 
 
-def given(url: str, token: str) -> Server:
-    """The stored token goes only to the server that it belongs to."""
-    local = None if token else state.running_server()
-    return Server(
-        url,
-        local["token"]
-        if local and local["url"] == url.replace("//localhost", "//127.0.0.1")
-        else token,
-    )
+def given(url: str) -> Server:
+    return Server(*(state.server_at(url, options.token_from_environment()) or (url, "")))
 
 
 def running() -> Server | None:

@@ -74,3 +74,4 @@ database = option(
     metavar="URL",
     help="sqlite:///FILE or postgresql://USER@HOST/NAME. By default, SQLite in the state folder.",
 )
+watch = option("--watch", is_flag=True, help="Show it again every two seconds.")

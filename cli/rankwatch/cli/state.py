@@ -12,8 +12,14 @@ from typing import IO
 DEFAULT_PORT = 7430
 
 
+def _path() -> Path:
+    return Path(
+        os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "rankwatch"
+    )
+
+
 def folder() -> Path:
-    path = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "rankwatch")
+    path = _path()
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
 
@@ -72,11 +78,20 @@ def announce(url: str, token: str) -> IO[str]:
 def running_server() -> dict[str, str] | None:
     """A file that nobody holds is stale, and its port may now be a stranger's."""
     try:
-        with (folder() / "server.json").open() as file:
+        with (_path() / "server.json").open() as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 return dict(json.load(file))
-    except FileNotFoundError:
+    except OSError:
         pass
     return None
+
+
+def server_at(url: str | None, token: str) -> tuple[str, str] | None:
+    """A server's URL and token. The stored token goes only to the server that it belongs to."""
+    local = None if url and token else running_server()
+    is_here = local is not None and local["host"] == os.uname().nodename
+    if local and is_here and (not url or url.replace("//localhost", "//127.0.0.1") == local["url"]):
+        return local["url"], local["token"]
+    return (url, token) if url else None

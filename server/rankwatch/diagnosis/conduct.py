@@ -59,7 +59,8 @@ class Conduct(Struct, frozen=True):
 
 
 def main_task(inspection: Inspection) -> Task | None:
-    return next((task for task in inspection.tasks if task.tid == inspection.pid), None)
+    tid = inspection.trainer or inspection.pid
+    return next((task for task in inspection.tasks if task.tid == tid), None)
 
 
 def conduct_of(rank: Rank) -> Conduct:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from rankwatch.diagnosis import places, quotes
+from rankwatch.diagnosis import machines, places, quotes
 from rankwatch.diagnosis.graph import Meeting
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.snapshot import Node
@@ -23,6 +23,11 @@ MAX_LINE_CHARS = 600
 MAX_CLASSES = 4
 MAX_LINKS = 5
 RELEVANT_SECONDS = 120.0
+UNSEEN = {
+    "agents": "no agent reports",
+    "stacks": "this machine does not have",
+    "files": "the files say nothing of",
+}
 _POINTS_AT = {
     "code": "This points at code.",
     "hardware": "This points at hardware.",
@@ -32,8 +37,8 @@ _POINTS_AT = {
 
 
 def who(situation: Situation, numbers: Collection[int]) -> str:
-    nodes = [situation.ranks[n].node.name for n in numbers if n in situation.ranks]
-    return ranks_text(numbers) + (f" on {names_text(nodes)}" if nodes else "")
+    nodes = names_text(situation.ranks[n].node.name for n in numbers if n in situation.ranks)
+    return ranks_text(numbers) + (nodes and f" on {nodes}")
 
 
 def classes(numbers: Iterable[int], key: Callable[[int], object]) -> list[list[int]]:
@@ -53,13 +58,20 @@ def by_class(
         yield f"{ranks_text(rest)} {agree(rest, 'is', 'are')} in {len(found) - MAX_CLASSES} further places"
 
 
-def links_of(situation: Situation, meetings: Sequence[Meeting]) -> list[Link]:
+def links_of(
+    situation: Situation, culprits: Collection[int], meetings: Sequence[Meeting]
+) -> list[Link]:
     """Ops that are alike and equally far from the culprits make one link, between sets of ranks."""
     groups = situation.snapshot.groups
-    depths: dict[int, int] = {}
+    depths = dict.fromkeys(culprits, 0)
+    waiting = situation.graph.ops
+    nearest: dict[Meeting, list[int]] = {}
     merged: dict[object, list[Meeting]] = defaultdict(list)
     for meeting in meetings:
-        depth = 1 + min((depths.get(number, 0) for number in meeting.absent), default=0)
+        # Of the ranks that an op misses, those that merely wait themselves are not worth naming.
+        steps = {n: depths.get(n, len(meetings) if n in waiting else 0) for n in meeting.absent}
+        depth = 1 + min(steps.values(), default=0)
+        nearest[meeting] = [number for number, step in steps.items() if step < depth]
         for number in meeting.waiters:
             depths.setdefault(number, depth)
         group = groups.get(meeting.op.group)
@@ -73,19 +85,26 @@ def links_of(situation: Situation, meetings: Sequence[Meeting]) -> list[Link]:
             situation.op_text(op) if len(alike) == 1 else f"{op.name} ({len(alike):,} separate ops)"
         )
         waiters = sorted({number for meeting in alike for number in meeting.waiters})
-        awaited = sorted({number for meeting in alike for number in meeting.absent})
+        awaited = sorted({number for meeting in alike for number in nearest[meeting]})
         links.append(Link(tuple(waiters), text, tuple(awaited)))
     return links
 
 
 def _chain(situation: Situation, links: list[Link]) -> Iterator[str]:
     for link in links[:MAX_LINKS]:
-        site = places.site(situation.main_stack(link.waiters[0]))
+        first = link.waiters[0]
+        site = places.site(situation.graph.ops[first][0].frames or situation.main_stack(first))
         awaited = f" for {ranks_text(link.awaited)}" if link.awaited else ""
         verb = agree(link.waiters, "waits", "wait")
         yield f"{ranks_text(link.waiters)} {verb}{awaited} in {link.op}" + (site and f", at {site}")
     if rest := {number for link in links[MAX_LINKS:] for number in link.waiters}:
         yield f"{ranks_text(rest)} {agree(rest, 'waits', 'wait')} further down the chain"
+
+
+def _vague_wait(situation: Situation, number: int) -> str:
+    ops, site = situation.graph.ops.get(number), places.site(situation.main_stack(number))
+    op = situation.op_text(ops[0]) if ops else "an op that no recorder shows"
+    return f"in {op}" + (site and f", at {site}")
 
 
 def _watchdog_seconds(situation: Situation, meetings: Sequence[Meeting]) -> float | None:
@@ -99,7 +118,9 @@ def _watchdog_seconds(situation: Situation, meetings: Sequence[Meeting]) -> floa
     return min(left, default=None)
 
 
-def _unseen(situation: Situation, culprits: Collection[int]) -> Iterator[str]:
+def _unseen(
+    situation: Situation, culprits: Collection[int], hardware_matters: bool
+) -> Iterator[str]:
     reasons: dict[str, list[int]] = defaultdict(list)
     for number in culprits:
         rank = situation.ranks.get(number)
@@ -107,14 +128,19 @@ def _unseen(situation: Situation, culprits: Collection[int]) -> Iterator[str]:
             reasons[reason].append(number)
     for reason, numbers in list(reasons.items())[:2]:
         yield f"not seen, of {ranks_text(numbers)}: {reason}"
-    if len(situation.ranks) < situation.snapshot.world_size:
+    if len(situation.ranks) < situation.snapshot.world_size and situation.graph.meetings:
         missing = set(range(situation.snapshot.world_size)) - situation.ranks.keys() - set(culprits)
         if missing:
-            yield f"not seen: no agent reports {ranks_text(missing)}"
+            yield f"not seen: {UNSEEN[situation.snapshot.source]} {ranks_text(missing)}"
     if unheard := situation.unheard - set(culprits):
         yield f"not seen: the agent of {who(situation, unheard)} is silent"
     if any(rank.process.groups and not rank.process.recorded for rank in situation.living[:1]):
-        yield "not seen: the ops' numbers and sizes, because this job has no Flight Recorder"
+        yield "not seen: the ops' numbers and sizes, which take a Flight Recorder and the probe"
+    if situation.on_gpu and hardware_matters:
+        nodes = [
+            situation.ranks[n].node for n in culprits if n in situation.ranks
+        ] or situation.snapshot.nodes
+        yield from (f"not seen: {what}" for node in nodes[:1] for what in node.hardware.unseen)
 
 
 def conclude(
@@ -136,7 +162,7 @@ def conclude(
     """`meetings` are the ops held up, nearest first. `nodes` are to blame beside the culprits'."""
     guilty = [situation.ranks[n] for n in sorted(culprits) if n in situation.ranks]
     blamed = quotes.distinct([*nodes, *(rank.node for rank in guilty)])
-    links = links_of(situation, meetings)
+    links = links_of(situation, culprits, meetings)
     vague = situation.vague - set(culprits) if kind != "straggler" else set()
     waiting = {*(n for m in meetings for n in m.waiters), *vague, *also_waiting} - set(culprits)
     began = min(
@@ -144,31 +170,39 @@ def conclude(
         default=situation.now - situation.held_seconds(meetings),
     )
     lines = [*facts, *(_chain(situation, links) if chain else ())]
-    if vague:
-        lines.append(
-            f"{ranks_text(vague)} {agree(vague, 'waits', 'wait')} in an op that no recorder shows"
-        )
+    lines += by_class(
+        classes(sorted(vague), lambda n: _vague_wait(situation, n)),
+        lambda same: [
+            f"{ranks_text(same)} {agree(same, 'waits', 'wait')} {_vague_wait(situation, same[0])}"
+        ],
+    )
     for line, known, printed_at in quotes.explanations(blamed or situation.snapshot.nodes):
         lines.append(line)
         if printed_at > began - RELEVANT_SECONDS and known.remedy not in advice:
             advice, suspect = known.remedy, known.suspect
     if guilty and kind != "straggler":
         lines += quotes.last_words(situation, guilty, began)
-    watchdog = _watchdog_seconds(situation, meetings)
+    if kind not in ("mismatch", "deadlock") or len(blamed) == 1:
+        lines += machines.facts_about(guilty, blamed, situation.snapshot.nodes)
+    watchdog = (
+        _watchdog_seconds(situation, meetings) if situation.snapshot.source == "agents" else None
+    )
     if watchdog is not None and watchdog > 0:
         idle = len(waiting) + len(culprits)
         units = "GPUs" if situation.on_gpu else "ranks"
         lines.append(
             f"the op's timeout ends the job in {duration(watchdog)}; {idle:,} {units} are held up"
         )
-    lines += _unseen(situation, culprits)
+    lines += _unseen(situation, culprits, suspect != "code")
+    ops = situation.graph.ops
+    unplaced = next((situation.op_text(ops[n][0]) for n in sorted(vague) if n in ops), "")
     summary = shorten(printable(summary), MAX_SUMMARY_CHARS)
     return Verdict(
         kind=kind,
         culprits=tuple(sorted(culprits)),
-        culprit_nodes=tuple(sorted({node.name for node in blamed})),
+        culprit_nodes=tuple(sorted({node.name for node in blamed} - {""})),
         waiting=tuple(sorted(waiting)),
-        op=op or (printable(links[0].op) if links else None),
+        op=printable(op or (links[0].op if links else unplaced)) or None,
         summary=summary,
         evidence=_fit(lines, MAX_TEXT_CHARS - len(summary)),
         advice=printable(f"{advice} {_POINTS_AT[suspect]}"),

@@ -49,7 +49,7 @@ class WaitGraph:
                 self.awaited_in[number].append(meeting)
         self.roots = sorted(number for number in self.awaited_in if number not in self.ops)
         """Ranks that are waited for, and wait for nobody."""
-        self.stuck = [m for m in self.meetings if not m.absent and not _is_open_ended(m.op)]
+        self.stuck = [m for m in self.meetings if not m.absent and not is_open_ended(m.op)]
         """Ops that nobody is missing from."""
 
     def members(self, op: Op) -> list[int]:
@@ -90,6 +90,8 @@ class WaitGraph:
 
     def take_attendance(self, meeting: Meeting) -> None:
         op, ranks = meeting.op, self._snapshot.ranks
+        if is_open_ended(op):
+            return
         if op.p2p:
             if op.peer is not None and not self._is_matched(meeting.waiters[0], op):
                 meeting.absent.append(op.peer)
@@ -115,6 +117,9 @@ class WaitGraph:
         # A rank that ended well may have done its part: some ops finish early for some members.
         living = [n for n in meeting.absent if n not in ranks or ranks[n].ending is None]
         meeting.absent = living or meeting.absent
+        # No member finishes such an op before all have entered it, even those that nobody sees.
+        if meeting.finished and op.name not in stance.ROOTED_OPS:
+            meeting.absent = [number for number in meeting.absent if number in ranks]
 
     def _is_matched(self, number: int, op: Op) -> bool:
         return any(_answers(other, op, number) for other in self.ops.get(op.peer or 0, ()))
@@ -206,11 +211,14 @@ class WaitGraph:
 def _key(number: int, op: Op) -> Hashable:
     if op.p2p:
         return op.group, op.name, number, op.peer
-    return (op.group, op.seq) if op.group else (op.name, op.runs)
+    return (op.group, op.seq) if op.group else (op.name, op.runs, op.seq)
 
 
-def _is_open_ended(op: Op) -> bool:
-    return op.p2p and op.peer is None
+def is_open_ended(op: Op) -> bool:
+    """Whether nothing says whom the op waits for."""
+    if op.p2p:
+        return op.peer is None
+    return not op.group and op.name not in stance.SETUP_OPS and op.name != stance.TEARDOWN_OP
 
 
 def _answers(other: Op, op: Op, number: int) -> bool:

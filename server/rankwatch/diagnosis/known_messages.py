@@ -24,7 +24,7 @@ TABLE = (
     Known(
         r"RSMI device mutex|rsmi_init\(\) failed",
         "environment",
-        "ROCm's SMI library waits for a mutex that an earlier process left locked",
+        "ROCm's SMI library waits for a mutex in /dev/shm that an earlier process left locked",
         "Stop all rocm_smi programs on the node, delete /dev/shm/rocm_smi*, and start again.",
     ),
     Known(
@@ -146,6 +146,18 @@ TABLE = (
         "stop",
     ),
 )
+CUES = (
+    *("RSMI device", "rsmi_init", "off the bus", "device handle", "GPU is lost", "Xid ("),
+    *("illegal memory", "side assert", "misaligned add", "uncorrectable", "launch failure"),
+    *("HW Exception", "GPU reset", "GPU hang", "ut of memory", "OutOfMemory", "Out Of Memory"),
+    *("oom_kill", "oom-kill", "by signal: ", "shared memory", "No space left", "quota exceeded"),
+    *("Stale file", "nfs: server", "endpoint is not", "Got async event", "Got completion"),
+    *("NET/OFI Request", "Duplicate GPU", "PollConnect", "StartConnect", "connectFullMesh"),
+    *("network addresses of", "failed to listen", "EADDRINUSE", "preamble.length"),
+    *("Detected mismatch", "expects same model"),
+)
+"""Every message of a cause or a mismatch has one of these, so a log is searched for them first."""
+
 _PATTERNS = [(re.compile(known.pattern, re.S), known) for known in TABLE]
 
 

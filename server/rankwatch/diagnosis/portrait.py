@@ -6,8 +6,10 @@ from rankwatch.diagnosis import places
 from rankwatch.diagnosis.conduct import Conduct, task_name, wait_text, work_text
 from rankwatch.diagnosis.evidence import by_class, classes
 from rankwatch.diagnosis.situation import Situation
+from rankwatch.diagnosis.snapshot import Rank
+from rankwatch.diagnosis.stance import UNNAMED_OP
 from rankwatch.diagnosis.verdict import Suspect
-from rankwatch.diagnosis.wording import agree, duration, ranks_text
+from rankwatch.diagnosis.wording import agree, ranks_text
 
 
 def alike(situation: Situation, numbers: Iterable[int]) -> list[list[int]]:
@@ -36,6 +38,11 @@ def _lines(situation: Situation, numbers: list[int]) -> Iterator[str]:
         yield f"{subject} {agree(numbers, 'goes', 'go')} on with ops of other groups"
         return
     main, delegate = conduct.main, conduct.delegate
+    if situation.snapshot.source == "files":
+        yield f"{subject} had not entered the op, and had no other unfinished" + _last_op(
+            situation, rank
+        )
+        return
     at = f" at {places.trail(main.frames)}" if main and main.frames else ""
     if conduct.working and conduct.work:
         yield f"{subject} {agree(numbers, 'works', 'work')}{at}"
@@ -43,7 +50,7 @@ def _lines(situation: Situation, numbers: list[int]) -> Iterator[str]:
         trail = places.trail(delegate.frames) if delegate else ""
         yield f"{doer} {work_text(conduct.work)}" + (trail and f", at {trail}")
         return
-    yield f"{subject} {agree(numbers, 'has', 'have')} been idle for {duration(conduct.idle_seconds)}{at}"
+    yield f"{subject} {agree(numbers, 'has', 'have')} been idle{situation.lasting(conduct.idle_seconds)}{at if conduct.reason != 'exit' else ''}"
     if main is None:
         return
     whose = "its" if len(numbers) == 1 else f"rank {rank.number}'s"
@@ -56,6 +63,17 @@ def _lines(situation: Situation, numbers: list[int]) -> Iterator[str]:
         }.get(conduct.reason, f"{whose} main thread waits for {name}, which {does}")
     elif doing := _main_wait(conduct, rank.inspection.lock_file if rank.inspection else ""):
         yield f"{whose} main thread {doing}"
+
+
+def _last_op(situation: Situation, rank: Rank) -> str:
+    named = [
+        op for op in (rank.inspection.finished if rank.inspection else ()) if op.name != UNNAMED_OP
+    ]
+    if not named:
+        return ""
+    op = max(named, key=lambda op: op.order)
+    trail = places.trail(op.frames)
+    return f"; rank {rank.number}'s last was {situation.op_text(op)}" + (trail and f", at {trail}")
 
 
 def _main_wait(conduct: Conduct, lock_file: str) -> str:
@@ -72,6 +90,11 @@ def next_step(situation: Situation, number: int) -> tuple[str, Suspect]:
     task = conduct.delegate or conduct.main
     kind, target = (task.wait.kind, task.wait.target) if task else ("", "")
     line = conduct.site or "that line"
+    if situation.snapshot.source == "files":
+        return (
+            f"Read the last output of rank {number}. Files do not show its line; under `rankwatch run` the verdict has it.",
+            "unknown",
+        )
     if kind == "file":
         return f"Check the storage behind {target} on {node}.", "environment"
     if kind == "socket":

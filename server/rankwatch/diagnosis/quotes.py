@@ -1,7 +1,7 @@
 """The lines of a job's output that bear on a verdict."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rankwatch.diagnosis.known_messages import Known, recognise
 from rankwatch.diagnosis.situation import Situation
@@ -18,7 +18,7 @@ _RANK_TAG = re.compile(r"\[rank ?(\d+)\]", re.I)
 # The launcher's own chatter, and tracebacks, which the verdict has from the probe.
 _NOISE = re.compile(
     r"torch/distributed/(run|elastic|launch)|torch\.distributed\.elastic|^(\[rank\d+\]:)?\s*(File \"|Traceback|[\W_]*$)"
-    r"|Setting OMP_NUM_THREADS|^\[Gloo\] Rank \d+ is connected"
+    r"|hostname of the client socket cannot|Setting OMP_NUM_THREADS|^\[Gloo\] Rank \d+ is connected"
 )
 
 
@@ -33,17 +33,29 @@ def known_on(nodes: Iterable[Node], *roles: str) -> Iterator[tuple[Node, Line, K
                 yield node, line, known
 
 
-def explanations(nodes: Iterable[Node]) -> list[tuple[str, Known, float]]:
-    """A line of evidence for each known cause that these nodes printed, and when it last was."""
-    found: dict[Known, list[tuple[Node, Line]]] = {}
+def explanations(nodes: Sequence[Node]) -> list[tuple[str, Known, float]]:
+    """A line of evidence for each known cause that these nodes logged, and when it last was."""
+    found: dict[Known, list[tuple[str, str, float]]] = {}
     for node, line, known in known_on(nodes, "cause", "mismatch"):
-        found.setdefault(known, []).append((node, line))
+        found.setdefault(known, []).append(
+            (node.name, f"printed: {line.text}", node.output_at - line.age_seconds)
+        )
+    for node in nodes:
+        for line in node.hardware.kernel:
+            # On a shared node, the kernel also logs the deaths of other jobs' processes.
+            if (line.pid or "Killed process" not in line.text) and (cause := recognise(line.text)):
+                found.setdefault(cause, []).append(
+                    (
+                        node.name,
+                        f"has in its kernel log: {line.text}",
+                        node.hardware_at - line.age_seconds,
+                    )
+                )
     return [
         (
-            f"{names_text(node.name for node, _ in hits)} printed: "
-            f"{shorten(hits[0][1].text, MAX_QUOTE_CHARS)} ({known.meaning})",
+            f"{names_text(name for name, _, _ in hits) or 'the job'} {shorten(hits[0][1], MAX_QUOTE_CHARS)} ({known.meaning})",
             known,
-            max(node.output_at - line.age_seconds for node, line in hits),
+            max(at for _, _, at in hits),
         )
         for known, hits in list(found.items())[:MAX_QUOTES]
     ]
@@ -52,6 +64,8 @@ def explanations(nodes: Iterable[Node]) -> list[tuple[str, Known, float]]:
 def last_words(situation: Situation, culprits: list[Rank], at: float) -> list[str]:
     """What the first culprit printed around `at`, and the ranks that are not to blame did not."""
     rank, node = culprits[0], culprits[0].node
+    if len(culprits) == len(situation.ranks) > 1 and not rank.ending:
+        return []
     guilty = {id(culprit.node) for culprit in culprits}
     others = [other for other in situation.snapshot.nodes if id(other) not in guilty][:MAX_NODES]
     common = {_NUMBERS.sub("#", line.text) for other in others for line in other.output}

@@ -5,8 +5,9 @@ from functools import cached_property
 
 from rankwatch.diagnosis import stance
 from rankwatch.diagnosis.conduct import Conduct, conduct_of, main_task
-from rankwatch.diagnosis.graph import Meeting, WaitGraph
+from rankwatch.diagnosis.graph import Meeting, WaitGraph, is_open_ended
 from rankwatch.diagnosis.snapshot import Node, Pause, Rank, Snapshot
+from rankwatch.diagnosis.wording import duration
 from rankwatch.probe.groups import DEFAULT_TIMEOUT_SECONDS
 from rankwatch.wire.observations import Op, Stack
 
@@ -94,6 +95,16 @@ class Situation:
         timed = any(meeting.op.group for meeting in meetings)
         return min(seconds, TIMEOUT_SHARE * self.timeout(meetings)) if timed else seconds
 
+    def lasting(self, seconds: float) -> str:
+        """` for 31 s`, as far as that is known."""
+        if self.snapshot.source == "agents":
+            return f" for {duration(seconds)}"
+        return (
+            f" for the {duration(seconds)} that it was watched"
+            if self.snapshot.source == "stacks"
+            else ""
+        )
+
     def op_text(self, op: Op) -> str:
         group = self.snapshot.groups.get(op.group)
         text = f"{op.name} #{op.seq}" if op.seq else op.name
@@ -109,7 +120,7 @@ class Situation:
     def vague(self) -> set[int]:
         """Ranks that wait for communication or for their GPU, in an op that cannot be seen."""
         graph = self.graph
-        found = {n for n, ops in graph.ops.items() if ops[0].p2p and ops[0].peer is None}
+        found = {n for n, ops in graph.ops.items() if is_open_ended(ops[0])}
         mute = []
         for rank in self.living:
             inspection = rank.inspection

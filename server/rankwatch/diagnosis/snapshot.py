@@ -1,7 +1,7 @@
 """All that is known of a job at one moment. Times are on one clock, the observer's."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -9,6 +9,7 @@ from rankwatch.wire.messages import Exit, Settings
 from rankwatch.wire.observations import (
     Ending,
     Group,
+    Hardware,
     Inspection,
     Launch,
     Line,
@@ -32,6 +33,8 @@ class Node(Struct, frozen=True, gc=False):
     exit: Exit | None = None
     agent: str = ""
     facts: Mapping[str, str] = {}
+    hardware: Hardware = Hardware()
+    hardware_at: float = 0
 
 
 class Rank(Struct, frozen=True, gc=False):
@@ -75,5 +78,7 @@ class Snapshot(Struct, frozen=True):
     """Further processes that claim a number in `ranks`."""
     resumed_at: float = float("-inf")
     """Time before this, when the job was suspended or nobody watched, does not count."""
+    source: Literal["agents", "stacks", "files"] = "agents"
+    """A brief look at stacks does not show when a stall began, and files show no durations at all."""
     final: bool = False
     """Nothing more will be learnt, so a verdict that waits for evidence must be given now."""

@@ -9,6 +9,7 @@ from rankwatch.wire.observations import Group, Inspection, Op
 
 SETUP_OPS = frozenset({"init_process_group", "new_group", "split_group"})
 TEARDOWN_OP = "destroy_process_group"
+ROOTED_OPS = frozenset({"broadcast", "reduce", "gather", "scatter"})
 UNNAMED_OP = "a collective"
 _SYNC_NAMES = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "_cuda_synchronize"})
 _POLL_NAMES = frozenset({"is_completed", "done", "query"})

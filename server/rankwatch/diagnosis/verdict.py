@@ -36,6 +36,9 @@ State = Literal[
 ]
 
 
+LIVE_STATES: tuple[State, ...] = ("starting", "running", "waiting", "stalled", "suspended")
+
+
 class Link(Struct, frozen=True):
     """Ranks that wait, in one op, for other ranks."""
 

@@ -36,7 +36,7 @@ def agree(subjects: Collection[object], singular: str, plural: str) -> str:
 
 
 def names_text(names: Iterable[str]) -> str:
-    unique = sorted(set(names))
+    unique = sorted(set(names) - {""})
     more = f" and {len(unique) - MAX_NAMES:,} more" if len(unique) > MAX_NAMES else ""
     return ", ".join(unique[:MAX_NAMES]) + more
 

@@ -6,7 +6,6 @@ from typing import Literal
 from rankwatch.diagnosis.snapshot import Pause, Snapshot
 from rankwatch.diagnosis.verdict import WARNINGS, Assessment, Kind, Verdict
 
-FRESH_SECONDS = 1.5
 REFRESH_PATIENCE_SECONDS = 2.0
 CHANGE_SECONDS = 2.0
 CALM_SECONDS = 1.0
@@ -42,6 +41,7 @@ class Casebook:
         self.pauses: dict[Pause, float] = {}
         self._watched: dict[int, tuple[int, int]] = {}
         self._asked_at: float | None = None
+        self._asked_about: Kind | None = None
         self._differs_since: float | None = None
         self._calm_since: float | None = None
 
@@ -69,7 +69,7 @@ class Casebook:
         if verdict is None:
             self._asked_at = self._differs_since = None
         elif case is None or self._is_another_fault(case, verdict, attempt):
-            if self._is_fresh(verdict, seen, now, decision):
+            if self._is_confirmed(verdict, seen, now, decision):
                 if case:
                     decision.resolution = (
                         "the job was restarted"
@@ -123,21 +123,26 @@ class Casebook:
             return verdict.kind == "crashed"
         return case.kind == "straggler" and verdict.kind != "straggler"
 
-    def _is_fresh(self, verdict: Verdict, seen: Snapshot, now: float, decision: Decision) -> bool:
-        """A verdict that rests on stacks is given only on new ones."""
+    def _is_confirmed(
+        self, verdict: Verdict, seen: Snapshot, now: float, decision: Decision
+    ) -> bool:
+        """A verdict that rests on time and stacks must hold again on a look that was taken for it.
+
+        Else a rank that has just gone on, but not yet said so, could be blamed.
+        """
         if verdict.kind in _PROVED or seen.final:
             return True
-        since = (self._asked_at or now) - FRESH_SECONDS
-        stale = [
-            number
-            for number in (verdict.culprits or verdict.waiting)[:MAX_REFRESHED]
-            if (rank := seen.ranks.get(number))
-            and rank.pulse.standstill
-            and rank.inspected_at < since
+        numbers = (verdict.culprits or verdict.waiting)[:MAX_REFRESHED]
+        ranks = [
+            r
+            for n in numbers
+            if (r := seen.ranks.get(n)) and r.pulse.standstill and not (r.ending and r.ending.gone)
         ]
-        if stale and self._asked_at is None:
-            self._asked_at, decision.refresh = now, stale
-        return not stale or now - (self._asked_at or now) >= REFRESH_PATIENCE_SECONDS
+        if self._asked_at is None or self._asked_about != verdict.kind:
+            self._asked_at, self._asked_about = now, verdict.kind
+            decision.refresh = [rank.number for rank in ranks]
+        fresh = all(rank.inspected_at > self._asked_at for rank in ranks)
+        return fresh or now - self._asked_at >= REFRESH_PATIENCE_SECONDS
 
     def _change(
         self, case: Case, verdict: Verdict, seen: Snapshot, now: float

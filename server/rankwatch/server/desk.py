@@ -8,7 +8,7 @@ from typing import Annotated, Concatenate, ParamSpec, TypeVar
 from fastapi import Depends, HTTPException, Request
 from sqlalchemy import Connection
 
-from rankwatch.server.live_job import LiveJob
+from rankwatch.server.live_job import LiveJob, Services
 from rankwatch.server.monitor import ElsewhereError, Monitor
 from rankwatch.server.outline import RankDetail, rank_detail
 from rankwatch.server.peers import HOP_HEADER
@@ -41,11 +41,14 @@ def _found(record: Found | None, what: str) -> Found:
 class Desk:
     def __init__(self, request: Request) -> None:
         self.monitor: Monitor = request.app.state.monitor
-        self.services = self.monitor.services
+        self.services: Services = self.monitor.services
         self._forwarded = HOP_HEADER in request.headers
 
     async def run(
-        self, work: Callable[Concatenate[Connection, Arguments], Found], *args: Arguments.args, **kwargs: Arguments.kwargs
+        self,
+        work: Callable[Concatenate[Connection, Arguments], Found],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
     ) -> Found:
         return await self.services.database.run(work, *args, **kwargs)
 
@@ -68,16 +71,27 @@ class Desk:
         page = await self.run(jobs.find, cursor, limit, states, name, owner, search)
         return Page([self._current(job) for job in page.items], page.next_cursor)
 
-    async def jobs_by_urgency(self, cursor: str | None, limit: int, states: Sequence[str], search: str) -> Page[Job]:
+    async def jobs_by_urgency(
+        self, cursor: str | None, limit: int, states: Sequence[str], search: str
+    ) -> Page[Job]:
         """The first page starts with the stalled jobs, then the other live ones, however old."""
         page = await self.jobs(cursor, limit, states, search=search)
         found = {job.id: job for job in page.items}
         for urgent in () if cursor else _URGENCY:
             if wanted := [state for state in urgent if not states or state in states]:
-                found |= {job.id: job for job in (await self.jobs(None, limit, wanted, search=search)).items}
+                found |= {
+                    job.id: job
+                    for job in (await self.jobs(None, limit, wanted, search=search)).items
+                }
         ranking = {state: index for index, urgent in enumerate(_URGENCY) for state in urgent}
         ordered = sorted(found.values(), key=lambda job: job.id, reverse=True)
-        return Page(sorted(ordered, key=lambda job: len(_URGENCY) if job.ended_at else ranking.get(job.state, 0)), page.next_cursor)
+        return Page(
+            sorted(
+                ordered,
+                key=lambda job: len(_URGENCY) if job.ended_at else ranking.get(job.state, 0),
+            ),
+            page.next_cursor,
+        )
 
     async def job(self, job_id: str) -> Job:
         live = self.monitor.jobs.get(job_id)

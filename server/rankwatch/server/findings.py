@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from rankwatch.diagnosis import places, snapshot
 from rankwatch.diagnosis.conduct import is_loader_worker, wait_text
+from rankwatch.diagnosis.machines import gpu_of
 from rankwatch.diagnosis.rules.crashed import how
 from rankwatch.diagnosis.situation import UNHEARD_SECONDS
 from rankwatch.diagnosis.snapshot import Snapshot
@@ -96,7 +97,7 @@ def ranks_of(
                 round(pulse.still_seconds, 1),
                 pulse.cpu,
                 pulse.bytes_per_second,
-                process.device,
+                gpu.name if rank.node.hardware.gpus and (gpu := gpu_of(rank)) else "",
                 counters,
             )
         )
@@ -116,8 +117,9 @@ def _last_op(rank: snapshot.Rank, counters: list[records.Counter], names: Mappin
     return f"#{busiest.seq} of group {busiest.name}"
 
 
-def _task_name(task: Task, pid: int) -> str:
-    if task.tid == pid:
+def _task_name(task: Task, inspection: Inspection) -> str:
+    pid = inspection.pid
+    if task.tid == (inspection.trainer or pid):
         return "main thread"
     if is_loader_worker(task):
         return "DataLoader worker"
@@ -137,9 +139,7 @@ def dump_of(
         if rank and rank.ending and rank.ending.frames and not tasks:
             alike["main thread", Wait(""), False, rank.ending.frames].append(number)
         elif inspection and tasks:
-            for key in {
-                (_task_name(t, inspection.pid), t.wait, t.holds_gil, t.frames) for t in tasks
-            }:
+            for key in {(_task_name(t, inspection), t.wait, t.holds_gil, t.frames) for t in tasks}:
                 alike[key].append(number)
         else:
             reason = "it has ended" if rank and rank.ending else "it did not answer"

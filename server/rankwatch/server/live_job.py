@@ -96,6 +96,11 @@ class LiveJob:
 
     def take(self, agent: Agent, report: Report) -> None:
         now = time.monotonic()
+        if report.exit and report.exit.moved and len(self.picture.agents) == 1:
+            agent.exit, self.job.ended_at = report.exit, utc_now()
+            self._stored = self._services.database.write(jobs.discard, self.job.id)
+            self._stirred.set()
+            return
         if report.roster:
             self._members_changed = True
             if self.picture.begins_attempt(agent, report.roster, now):
@@ -130,6 +135,8 @@ class LiveJob:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stirred.wait(), quiet)
             self._stirred.clear()
+            if self.job.ended_at:
+                break
             now = time.monotonic()
             if now - asleep_at > quiet + OWN_PAUSE_SECONDS:  # We stood still, not the nodes.
                 self._blind_until = now + OWN_PAUSE_SECONDS

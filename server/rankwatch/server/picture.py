@@ -9,6 +9,7 @@ from rankwatch.wire.messages import Downward, Exit, Hello, Report, Roster
 from rankwatch.wire.observations import (
     Ending,
     Group,
+    Hardware,
     Inspection,
     Launch,
     Line,
@@ -38,6 +39,7 @@ class Agent:
         self.startup: Startup | None = None
         self.exit: Exit | None = None
         self.facts: Mapping[str, str] = {}
+        self.hardware, self.hardware_at = Hardware(), now
         self.group_ids: list[str] = []
         self._view: tuple[Node, list[Rank]] | None = None
 
@@ -47,6 +49,8 @@ class Agent:
         self.suspended, self.startup, self.exit = report.suspended, report.startup, report.exit
         self.launch = report.launch or self.launch
         self.facts = report.facts or self.facts
+        if report.hardware:
+            self.hardware, self.hardware_at = report.hardware, now
         if report.output is not None:
             self.output, self.output_at = report.output, now
         for inspection in report.inspections:
@@ -87,6 +91,8 @@ class Agent:
                 self.exit,
                 self.hello.agent,
                 self.facts,
+                self.hardware,
+                self.hardware_at,
             )
             ranks = []
             for pulse in self.pulses:
@@ -197,5 +203,5 @@ class Picture:
             dict(self.learnt),
             tuple(duplicates),
             self.resumed_at,
-            final,
+            final=final,
         )

@@ -66,7 +66,9 @@ def single(stack: Stack) -> Branch:
 
 
 def _best(stacks: list[Stack]) -> int:
-    return max((ownership(frame.file) for stack in stacks[:100] for frame in stack.frames), default=0)
+    return max(
+        (ownership(frame.file) for stack in stacks[:100] for frame in stack.frames), default=0
+    )
 
 
 def _branch(stacks: list[Stack], depth: int, best: int, budget: list[int]) -> Branch:
@@ -85,7 +87,9 @@ def _branch(stacks: list[Stack], depth: int, best: int, budget: list[int]) -> Br
     branch.notes = list(dict.fromkeys(note for stack in ending for note in notes_of(stack)))[:3]
     ordered = sorted(parts.values(), key=lambda part: sum(len(stack.ranks) for stack in part))
     for index, part in enumerate(ordered):
-        if (index < MAX_BRANCHES - 1 and budget[0] > 0) or (part is ordered[-1] and budget[0] > -MAX_STACKS):
+        if (index < MAX_BRANCHES - 1 and budget[0] > 0) or (
+            part is ordered[-1] and budget[0] > -MAX_STACKS
+        ):
             budget[0] -= 1
             branch.branches.append(_branch(part, depth, best, budget))
         else:
@@ -102,7 +106,10 @@ def trees_of(dump: Dump) -> list[Tree]:
     for stack in dump.stacks:
         by_task[stack.task].append(stack)
     budget = [MAX_STACKS]
-    return [Tree(task, _branch(stacks, 0, _best(stacks), budget)) for task, stacks in list(by_task.items())[:MAX_TREES]]
+    return [
+        Tree(task, _branch(stacks, 0, _best(stacks), budget))
+        for task, stacks in list(by_task.items())[:MAX_TREES]
+    ]
 
 
 def dump_lines(dump: Dump, every_task: bool) -> Iterator[str]:

@@ -53,10 +53,14 @@ class SimulatedRank:
         size, ids = self._timeline.plan.size, tuple(group.id for group in self.groups.values())
         if self._timeline.fault.name == "never_joins":
             return Process(self.pid, self.number, size, "joining")
-        return Process(self.pid, self.number, size, "joined", ids, ids, "2.13.0")
+        return Process(self.pid, self.number, size, "joined", ids, ids)
 
     def trouble(self, now: float) -> str:
-        return self._timeline.fault.name if self._track.struck_at <= now < self._track.released_at else ""
+        return (
+            self._timeline.fault.name
+            if self._track.struck_at <= now < self._track.released_at
+            else ""
+        )
 
     def _advance(self, now: float) -> None:
         events, pending = self._track.events, self._pending
@@ -66,13 +70,18 @@ class SimulatedRank:
             event = events.popleft()
             pending.append(event)
             # gloo counts transfers, and NCCL does not.
-            self._counters[event.step.axis] += not event.step.toward or self._timeline.plan.backend == "gloo"
+            self._counters[event.step.axis] += (
+                not event.step.toward or self._timeline.plan.backend == "gloo"
+            )
             self._changes, self._changed_at = self._changes + 1, max(self._changed_at, event.issued)
         while pending and pending[0].finished <= now:
             event = pending.popleft()
             if not event.step.toward:
                 self._finished[event.step.axis] = event
-            self._changes, self._changed_at = self._changes + 1, max(self._changed_at, event.finished)
+            self._changes, self._changed_at = (
+                self._changes + 1,
+                max(self._changed_at, event.finished),
+            )
             self._waited += event.finished - max(event.issued, self._waited_until)
             self._waited_until = event.finished
 
@@ -89,7 +98,16 @@ class SimulatedRank:
             idle = min(still, now - self._track.struck_at) if trouble else still
             standstill = Standstill(idle, activity, 0 if moves else still, False, idle)
         state = "T" if trouble == "stopped" else "R" if busy else "S"
-        return Pulse(self.pid, state, self._changes, still, tuple(self._counters.values()), float(busy), 0, standstill)
+        return Pulse(
+            self.pid,
+            state,
+            self._changes,
+            still,
+            tuple(self._counters.values()),
+            float(busy),
+            0,
+            standstill,
+        )
 
     def _op(self, event: Event) -> Op:
         step, group = event.step, self.groups[event.step.axis]
@@ -98,7 +116,15 @@ class SimulatedRank:
             peer = self.number + step.toward * group.runs[0][2]
             return Op(step.name, group.id, p2p=True, peer=peer, order=order)
         elements = step.elements + (self.number if step.name == "all_to_all" else 0)
-        return Op(step.name, group.id, event.seq, sizes=f"Float[{elements}]", elements=elements, dtype="Float", order=order)
+        return Op(
+            step.name,
+            group.id,
+            event.seq,
+            sizes=f"Float[{elements}]",
+            elements=elements,
+            dtype="Float",
+            order=order,
+        )
 
     def inspect(self, now: float) -> Inspection:
         self.inspected, trouble = self._changes, self.trouble(now)
@@ -109,11 +135,17 @@ class SimulatedRank:
         elif trouble in _WORKING:
             stack = _stack(110)
         elif trouble:
-            wait, stack = Wait("file", "/mnt/shards/00417.tar (mount /mnt/shards: nfs4 store:/shards)"), _stack(25, Frame("/train/data.py", 88, "read_shard"))
+            wait, stack = (
+                Wait("file", "/mnt/shards/00417.tar (mount /mnt/shards: nfs4 store:/shards)"),
+                _stack(25, Frame("/train/data.py", 88, "read_shard")),
+            )
         elif pending and self._timeline.plan.backend == "gloo":
             first = pending[0]
             call, wait = Op(first.name, first.group, p2p=first.p2p, peer=first.peer), Wait("lock")
-            stack = _stack(self._pending[0].step.line, Frame(f"{_TORCH}/distributed/distributed_c10d.py", 3000, first.name))
+            stack = _stack(
+                self._pending[0].step.line,
+                Frame(f"{_TORCH}/distributed/distributed_c10d.py", 3000, first.name),
+            )
             pending = () if first.p2p else pending
         elif pending:
             names, stack = ("item",), _stack(95)
@@ -121,7 +153,7 @@ class SimulatedRank:
         if trouble in _MUTE:
             return Inspection(self.pid, self._changes, (main,))
         finished = tuple(map(self._op, self._finished.values()))
-        return Inspection(self.pid, self._changes, (main,), True, pending, finished, call, names)
+        return Inspection(self.pid, self._changes, (main,), 0, True, pending, finished, call, names)
 
     def ending(self, now: float) -> Ending | None:
         age, frames = now - self._track.struck_at, _stack(25)
@@ -168,7 +200,9 @@ class SimulatedNode:
     def report(self, now: float, dumps: tuple[Dump, ...] = ()) -> Report | None:
         """None once the node has died."""
         self._timeline.extend(now)
-        if self._timeline.fault.name == "node_dies" and any(rank.trouble(now) for rank in self.ranks):
+        if self._timeline.fault.name == "node_dies" and any(
+            rank.trouble(now) for rank in self.ranks
+        ):
             return None
         roster = None
         if not self.introduced:
@@ -182,10 +216,19 @@ class SimulatedNode:
             for rank, pulse in zip(self.ranks, pulses, strict=True)
             if pulse.standstill and (roster or rank.inspected != pulse.changes)
         )
-        endings = tuple((r.pid, e) for r in self.ranks if r.pid not in self._ended and (e := r.ending(now)))
+        endings = tuple(
+            (r.pid, e) for r in self.ranks if r.pid not in self._ended and (e := r.ending(now))
+        )
         self._ended.update(pid for pid, _ in endings)
         paces = tuple((rank.pid, pace) for rank in self.ranks if (pace := rank.pace(now)))
-        return Report(pulses, roster=roster, inspections=inspections, endings=endings, paces=paces, dumps=dumps)
+        return Report(
+            pulses,
+            roster=roster,
+            inspections=inspections,
+            endings=endings,
+            paces=paces,
+            dumps=dumps,
+        )
 
 
 def nodes_of(timeline: Timeline, rng: random.Random) -> list[SimulatedNode]:

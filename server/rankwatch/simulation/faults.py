@@ -77,5 +77,9 @@ def random_fault(rng: random.Random, plan: Plan, name: str, stall_after: float) 
         places = [0] if plan.dp * plan.tp > 1 else []
     if not places or (name == "gpu_hangs" and plan.backend == "gloo"):
         return None
-    seconds = rng.uniform(1, stall_after - 1.5) if name == "short_pause" else rng.uniform(1, 3 * stall_after)
+    seconds = (
+        rng.uniform(1, stall_after - 1.5)
+        if name == "short_pause"
+        else rng.uniform(1, 3 * stall_after)
+    )
     return Fault(name, frozenset(ranks), at, rng.choice(places), seconds)

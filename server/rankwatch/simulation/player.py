@@ -21,7 +21,9 @@ CONNECTING_AT_ONCE = 64
 
 
 class Player:
-    def __init__(self, plan: Plan, fault: Fault, job: str, settings: Settings, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self, plan: Plan, fault: Fault, job: str, settings: Settings, notify: Callable[[str], None]
+    ) -> None:
         self._rng = random.Random(0)
         self.timeline = Timeline(plan, fault, self._rng)
         self.started_at = 0.0
@@ -35,9 +37,22 @@ class Player:
         async def act(node: SimulatedNode) -> None:
             async with gate:
                 connection = await connect(
-                    address, additional_headers=headers, proxy=None, compression=None, ping_interval=None, open_timeout=30
+                    address,
+                    additional_headers=headers,
+                    proxy=None,
+                    compression=None,
+                    ping_interval=None,
+                    open_timeout=30,
                 )
-                hello = Hello(f"{key} {node.name}", self._job, key, node.name, "simulator", "rankwatch simulate", self._settings)
+                hello = Hello(
+                    f"{key} {node.name}",
+                    self._job,
+                    key,
+                    node.name,
+                    "simulator",
+                    "rankwatch simulate",
+                    self._settings,
+                )
                 with contextlib.suppress(ConnectionClosed):  # The read gives the reason.
                     await connection.send(messages.encode(hello))
                 await connection.recv()
@@ -50,7 +65,9 @@ class Player:
             for node in nodes:
                 actors.create_task(act(node))
 
-    async def _report(self, node: SimulatedNode, connection: ClientConnection, seconds: float) -> None:
+    async def _report(
+        self, node: SimulatedNode, connection: ClientConnection, seconds: float
+    ) -> None:
         due = self._rng.random()
         while (now := time.monotonic() - self.started_at) < seconds:
             dumps: tuple[Dump, ...] = ()

@@ -48,7 +48,9 @@ class Timeline:
             strikes = not self._has_struck and self._horizon >= self.fault.at
             self._has_struck |= strikes
             self._run_step(strikes)
-            self._horizon = min((self.tracks[rank].host for rank in self._running), default=math.inf)
+            self._horizon = min(
+                (self.tracks[rank].host for rank in self._running), default=math.inf
+            )
 
     def _events(self, rank: int, strikes: bool) -> list[Event]:
         fault, track = self.fault, self.tracks[rank]
@@ -100,7 +102,9 @@ class Timeline:
             arrived.append((rank, max(computed, event.issued)))
             if len(arrived) < (2 if step.toward else len(members)):
                 continue
-            hit = [n for n, _ in arrived if strikes and n in fault.ranks and position[n] == fault.index]
+            hit = [
+                n for n, _ in arrived if strikes and n in fault.ranks and position[n] == fault.index
+            ]
             finish = max(start for _, start in arrived) + LATENCY_SECONDS
             if hit and fault.name in ("other_op", "other_size", "link_dies"):
                 continue

@@ -45,7 +45,9 @@ def run_trial(plan: Plan, fault: Fault, rng: random.Random, seconds: float) -> T
     """Each node reports at its own moments, and each report takes its own time to arrive."""
     nodes = nodes_of(Timeline(plan, fault, rng), rng)
     picture, casebook, alerts = Picture(0), Casebook(), []
-    agents = [picture.join(Hello(node.name, "job", "", node.name, settings=SETTINGS), 0) for node in nodes]
+    agents = [
+        picture.join(Hello(node.name, "job", "", node.name, settings=SETTINGS), 0) for node in nodes
+    ]
     due = sorted((rng.random(), index) for index in range(len(nodes)))
     now = 0.0
     while now < seconds:

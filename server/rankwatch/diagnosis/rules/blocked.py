@@ -26,6 +26,8 @@ def check(situation: Situation) -> Verdict | None:
         return _teardown(situation)
     meetings = situation.behind(candidates)
     awaited = bool(meetings or situation.vague)
+    if not awaited and situation.snapshot.source == "files":
+        return None
     waited = situation.waited_seconds(candidates) if awaited else situation.watched_seconds
     conducts = {number: situation.conduct(number) for number in candidates}
     # The one that others wait for may itself wait, outside torch, for a rank that works.
@@ -59,7 +61,11 @@ def check(situation: Situation) -> Verdict | None:
         else f"{agree(culprits, 'is', 'are')} blocked"
     )
     everyone = len(culprits) == situation.snapshot.world_size > 1
-    subject = f"all {len(culprits):,} ranks" if everyone else who(situation, culprits)
+    subject = (
+        ("both ranks" if len(culprits) == 2 else f"all {len(culprits):,} ranks")
+        if everyone
+        else who(situation, culprits)
+    )
     return conclude(
         situation,
         "blocked",

@@ -12,7 +12,7 @@ from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.snapshot import Rank
 from rankwatch.diagnosis.verdict import Hold, Suspect, Verdict
 from rankwatch.diagnosis.wording import agree, ranks_text, shorten
-from rankwatch.wire.observations import Ending
+from rankwatch.wire.observations import Ending, Op
 
 GATHER_SECONDS = 0.4
 SETTLE_SECONDS = 1.5
@@ -21,6 +21,8 @@ LEFT_ALONE_SECONDS = 1.5
 _STOP_CODES = {
     code for n in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM) for code in (-n, 128 + n)
 }
+
+_TEARDOWN = Op(stance.TEARDOWN_OP)
 
 Role = Literal["failed", "left", "stopped", "peer_gone", "timeout", "mismatch"]
 
@@ -51,13 +53,9 @@ def _endings(situation: Situation) -> Iterator[tuple[int, Ending]]:
                 yield number, ending
         elif ending:
             yield number, ending
-        elif inspection and inspection.handling and inspection.call:
+        elif inspection and (raised := inspection.handling) and inspection.call == _TEARDOWN:
             # On NCCL `finally: destroy_process_group()` waits for peers that wait for this rank.
-            if inspection.call.name == stance.TEARDOWN_OP:
-                yield (
-                    number,
-                    Ending(error=inspection.handling.error, frames=inspection.handling.frames),
-                )
+            yield number, Ending(error=raised.error, frames=raised.frames)
 
 
 def _ended_at(rank: Rank) -> float:
@@ -175,6 +173,14 @@ def signal_name(number: int) -> str:
 
 def _advice(ending: Ending, node: str) -> tuple[str, Suspect]:
     site = places.site(ending.frames) or "that line"
+    if (
+        ending.code
+        and ending.code > 0
+        and not ending.frames
+        and not ending.error
+        and ending.code not in _STOP_CODES
+    ):
+        return "Read that rank's own output. The other ranks were only ended after it.", "unknown"
     if ending.error:
         known = recognise(ending.error)
         return (known.remedy, known.suspect) if known else (f"Fix the exception at {site}.", "code")
@@ -231,18 +237,29 @@ def _verdict(
     ending = endings.get(first.number, Ending())
     alone = len(culprits) < situation.snapshot.world_size
     facts = [
-        f"rank {first.number} (pid {first.process.pid}) {how(ending)}"
+        f"rank {first.number}{f' (pid {first.process.pid})' if first.process.pid else ''} {how(ending)}"
         + (", before any other rank ended" if alone else "")
     ]
     if ending.error:
         facts.append(ending.error)
     if len(ending.frames) > 1:
         facts.append(f"it was at {places.trail(ending.frames)}")
-    if first.ending and not first.ending.gone and ending.error:
-        facts.append("its process is still there, so its launcher has not noticed")
+    if ending.last_seen:
+        facts.append(f"a moment before, it was at {places.trail((ending.last_seen,))}")
+    lingers = situation.now - _ended_at(first) >= SETTLE_SECONDS or not situation.ended - set(
+        culprits
+    )
+    if (
+        first.ending
+        and not first.ending.gone
+        and ending.error
+        and lingers
+        and situation.graph.meetings
+    ):
+        facts.append("its process was still there, so its launcher had not noticed")
     victims = [rank.number for rank in roles["peer_gone"] + roles["timeout"]]
     meetings = situation.graph.behind(culprits)
-    advice, suspect = _advice(ending, first.node.name)
+    advice, suspect = _advice(ending, first.node.name or "its node")
     summary = f"{who(situation, culprits)} {how(ending).replace('was ', agree(culprits, 'was ', 'were '))}"
     return conclude(
         situation,

@@ -57,6 +57,7 @@ def check(situation: Situation) -> Verdict | None:
         meetings=meetings,
         site=site,
         chain=False,
+        op=op_of(culprits[0]),
     )
 
 
@@ -97,7 +98,10 @@ def _all_wait_unseen(situation: Situation) -> list[int]:
         return []
     for number in vague:
         inspection = situation.ranks[number].inspection
-        if not inspection or not (inspection.call or stance.is_in_work_wait(inspection)):
+        transfers = inspection and inspection.call and inspection.call.p2p
+        if not inspection or not (
+            transfers or (not inspection.call and stance.is_in_work_wait(inspection))
+        ):
             return []
         if situation.conduct(number).working:
             return []

@@ -2,6 +2,7 @@
 
 from rankwatch.diagnosis.evidence import conclude, who
 from rankwatch.diagnosis.graph import Meeting
+from rankwatch.diagnosis.machines import gpu_fault
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.verdict import Verdict
 from rankwatch.diagnosis.wording import agree, names_text, ranks_text
@@ -16,6 +17,36 @@ def laggards(situation: Situation, meeting: Meeting) -> list[int]:
 
 
 def check(situation: Situation) -> Verdict | None:
+    return _reported(situation) or _inferred(situation)
+
+
+def _reported(situation: Situation) -> Verdict | None:
+    """A GPU's own fault explains a stall, wherever its rank then stands."""
+    faults = {r.number: f for r in situation.living if r.pulse.standstill and (f := gpu_fault(r))}
+    working = any(
+        situation.conduct(n).working
+        for n in situation.roots
+        if n in situation.ranks and n not in faults
+    )
+    meetings = situation.graph.meetings
+    if not faults or working or not (meetings or situation.vague):
+        return None
+    if max(map(situation.still_seconds, faults)) < situation.stall_limit(meetings):
+        return None
+    nodes = names_text(situation.ranks[number].node.name for number in faults)
+    return conclude(
+        situation,
+        "device",
+        faults,
+        f"the GPU of {who(situation, faults)} reports a fault: {next(iter(faults.values()))}",
+        [],
+        f"Drain {nodes}, reset or replace the GPU, and restart from the last checkpoint.",
+        "hardware",
+        meetings=situation.graph.behind(faults, situation.graph.stuck),
+    )
+
+
+def _inferred(situation: Situation) -> Verdict | None:
     found = {m: late for m in situation.graph.stuck if (late := laggards(situation, m))}
     if not found:
         return None
@@ -42,7 +73,7 @@ def check(situation: Situation) -> Verdict | None:
         culprits,
         f"{who(situation, culprits)} never {agree(culprits, 'finishes', 'finish')} {situation.op_text(first.op)}",
         facts,
-        f"A kernel hangs or the GPU has failed. Look for Xid errors in `dmesg` on {nodes}, and restart without it.",
+        f"A kernel hangs or the GPU has failed. Look for Xid errors in `dmesg` on {nodes or 'its node'}, and restart without it.",
         "hardware",
         meetings=[meeting for meeting in meetings if meeting.absent],
         op=situation.op_text(first.op),

@@ -39,19 +39,19 @@ def _ops_at(situation: Situation, meeting: Meeting) -> dict[int, Op]:
     if not op.seq:
         # With no numbers, only equal counters show that two calls are at the same place.
         counts = {situation.ranks[number].counter(op.group) for number in ops}
-        named = {n: each for n, each in ops.items() if each.name != stance.UNNAMED_OP}
-        return named if len(counts) == 1 else {}
-    for number in meeting.finished + meeting.queued:
+        if len(counts) > 1 or (counts == {None} and meeting.absent):
+            return {}
+    for number in meeting.finished + meeting.queued if op.seq else ():
         inspection = situation.ranks[number].inspection
         for other in (*inspection.pending, *inspection.finished) if inspection else ():
             if (other.group, other.seq) == (op.group, op.seq):
                 ops[number] = other
-    return ops
+    return {number: each for number, each in ops.items() if each.name != stance.UNNAMED_OP}
 
 
 def _sides(ops: dict[int, Op]) -> Sides:
     forms = {name: _FORM.sub("", name) for name in {op.name for op in ops.values()}}
-    sized = not any("coalesced" in name for name in forms)
+    sized = not any("coalesced" in name for name in forms) and all(op.sizes for op in ops.values())
 
     def signature(number: int) -> object:
         op = ops[number]
@@ -155,7 +155,11 @@ def _verdict(situation: Situation, meeting: Meeting, ops: dict[int, Op], sides: 
     )
     unknown = tuple(side[0] for side in shown if odd.seq and not ops[side[0]].frames)
     apart = [
-        Link(tuple(side), situation.op_text(ops[side[0]]), tuple(sides[0 if side is sides[-1] else -1]))
+        Link(
+            tuple(side),
+            situation.op_text(ops[side[0]]),
+            tuple(sides[0 if side is sides[-1] else -1]),
+        )
         for side in shown
     ]
     return replace(verdict, origin=origin, history_of=unknown, links=(*apart, *verdict.links[1:]))

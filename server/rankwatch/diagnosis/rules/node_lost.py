@@ -8,6 +8,8 @@ from rankwatch.diagnosis.wording import agree, duration, names_text, ranks_text
 
 
 def check(situation: Situation) -> Verdict | Hold | None:
+    if situation.snapshot.source == "files":
+        return _reported(situation)
     lost = sorted(situation.unheard - situation.ended)
     if not lost:
         return None
@@ -45,6 +47,25 @@ def check(situation: Situation) -> Verdict | Hold | None:
         "hardware",
         meetings=meetings,
         also_waiting=situation.ended,
+    )
+
+
+def _reported(situation: Situation) -> Verdict | None:
+    nodes = [node for node in situation.snapshot.nodes if situation.is_unheard(node)]
+    if not nodes:
+        return None
+    names = names_text(node.name for node in nodes)
+    lost = [number for number, rank in situation.ranks.items() if situation.is_unheard(rank.node)]
+    summary = f"the scheduler reports that {names} failed"
+    return conclude(
+        situation,
+        "node_lost",
+        lost,
+        summary,
+        [],
+        f"Restart the job without {names}.",
+        "hardware",
+        nodes=nodes,
     )
 
 

@@ -10,7 +10,7 @@ from rankwatch.diagnosis.graph import Meeting
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.snapshot import Node
 from rankwatch.diagnosis.verdict import Hold, Suspect, Verdict
-from rankwatch.diagnosis.wording import agree, duration, names_text, rank_list, ranks_text
+from rankwatch.diagnosis.wording import agree, names_text, rank_list, ranks_text
 from rankwatch.wire.observations import ranks_in
 
 # An elastic launcher that has its least number of nodes waits this long for more.
@@ -58,7 +58,10 @@ def _job(situation: Situation, joins: list[Meeting]) -> Verdict | Hold | None:
     )
     blamed = {id(node) for node in cause.nodes}
     culprits = absent or [n for n, rank in situation.ranks.items() if id(rank.node) in blamed]
-    facts = [f"the job has waited {duration(waited)} to start", *portrait.describe(situation, seen)]
+    facts = [
+        f"the job has been waiting to start{situation.lasting(waited)}",
+        *portrait.describe(situation, seen),
+    ]
     facts += _arrivals(situation)
     return conclude(
         situation,
@@ -86,8 +89,9 @@ def _arrivals(situation: Situation) -> Iterator[str]:
             "unresolved": f"cannot resolve {master}: {detail}",
             "refused": f"refused by {master} ({detail})",
             "filtered": f"no answer from {master} ({detail})",
+            "timeout": detail,
         }
-        yield f"{names_text(names)}: {told[reach]}"
+        yield f"{names_text(names) or 'a node'}: {told[reach]}"
 
 
 def _causes(situation: Situation, absent: list[int]) -> Iterator[Cause]:
@@ -150,6 +154,18 @@ def _causes(situation: Situation, absent: list[int]) -> Iterator[Cause]:
             "The master listens elsewhere. Give every node the same master address and port, and not a loopback one.",
             cut_off,
         )
+    if timed_out := by_reach["timeout"]:
+        master = _master(timed_out[0])
+        what = (
+            f"could not connect to the master, {master}"
+            if master
+            else "gave up waiting for the others to join"
+        )
+        yield Cause(
+            f"{_names(timed_out)} {what}",
+            "Check that every node has started, with its own node rank, and reaches the master's port.",
+            timed_out if master else [],
+        )
     expected = max((node.launch.nodes for node in nodes if node.launch), default=0)
     if len(nodes) < expected and not situation.ranks:
         missing = set(range(expected)) - by_node_rank.keys()
@@ -173,7 +189,7 @@ def _causes(situation: Situation, absent: list[int]) -> Iterator[Cause]:
 
 
 def _names(nodes: list[Node]) -> str:
-    return names_text(node.name for node in nodes)
+    return names_text(node.name for node in nodes) or "a node"
 
 
 def _master(node: Node) -> str:

@@ -7,10 +7,8 @@ from rankwatch.diagnosis.evidence import by_class, classes, conclude
 from rankwatch.diagnosis.rules.device import laggards
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.verdict import Verdict
-from rankwatch.diagnosis.wording import agree, duration, names_text, ranks_text
+from rankwatch.diagnosis.wording import agree, names_text, ranks_text
 from rankwatch.wire.observations import NETWORK_TID
-
-_ROOTED = {"broadcast", "reduce", "gather", "scatter"}
 
 
 def _quiet_seconds(situation: Situation, number: int) -> float:
@@ -42,28 +40,36 @@ def check(situation: Situation) -> Verdict | None:
 
     def describe(same: list[int]) -> Iterator[str]:
         trail = places.trail(situation.main_stack(same[0]))
-        yield f"{ranks_text(same)} {agree(same, 'is', 'are')} at {trail or 'an unknown line'}"
+        yield f"{ranks_text(same)} {agree(same, 'is', 'are')} at {trail}"
 
     op = stuck[0].op
     nodes = {situation.ranks[number].node.name for number in members}
-    facts = [f"it has been under way for {duration(lasted)}, on {names_text(nodes)}"]
-    facts += by_class(classes(members, lambda n: places.site(situation.main_stack(n))), describe)
+    facts = [
+        f"it has been under way{situation.lasting(lasted)}, on {names_text(nodes) or 'every member'}"
+    ]
+    placed = [number for number in members if situation.main_stack(number)]
+    facts += by_class(classes(placed, lambda n: places.site(situation.main_stack(n))), describe)
     advice = (
         "Check the links between these nodes."
         if len(nodes) > 1
         else "Check the links between this node's GPUs."
     )
-    if op.seq <= 1 and situation.on_gpu:
+    if op.seq == 1 and situation.on_gpu:
         facts.append("this group has never finished an op")
         advice = "Try NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1 in turn, with NCCL_DEBUG=INFO, to find the path that is broken."
     elif situation.on_gpu:
         facts.append(
             "a kernel that hangs on one GPU looks the same; TORCH_NCCL_ENABLE_TIMING=1 tells them apart"
         )
-    if op.name in _ROOTED:
+    if op.name in stance.ROOTED_OPS:
         advice += (
             f" Also check that all ranks pass the same root to {op.name}: that is not recorded."
         )
+    cut_off = [
+        node for node in situation.snapshot.nodes if node.hardware.ports and node.name in nodes
+    ]
+    if cut_off:
+        advice = f"Check the port and cable on {names_text(node.name for node in cut_off)}, and the switch's log."
     local = len(nodes) == 1 and not situation.on_gpu
     return conclude(
         situation,
@@ -78,4 +84,5 @@ def check(situation: Situation) -> Verdict | None:
         meetings=graph.behind([], stuck),
         site=places.site(situation.main_stack(members[0])),
         chain=False,
+        nodes=cut_off,
     )

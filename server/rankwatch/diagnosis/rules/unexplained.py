@@ -1,46 +1,82 @@
 """No progress, and too little evidence for any other verdict."""
 
-from rankwatch.diagnosis.evidence import conclude
+from rankwatch.diagnosis import quotes
+from rankwatch.diagnosis.evidence import UNSEEN, conclude
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.verdict import Verdict
-from rankwatch.diagnosis.wording import agree, duration, ranks_text
+from rankwatch.diagnosis.wording import agree, ranks_text
 
 # Other rules come due at --stall-after too, and their evidence may be a moment late.
-GRACE_SECONDS = 1.5
+GRACE_SHARE = 0.25
+# Whatever the evidence, nobody should learn of a stall from the watchdog.
+LAST_CALL_SHARE = 0.9
+_ADVICE = {
+    "agents": "Run `rankwatch attach` on that node now, and start the job with `rankwatch run` on every node.",
+    "stacks": "Run `rankwatch attach` on the job's other nodes.",
+    "files": "Next time keep every rank's log, set TORCH_NCCL_DUMP_ON_TIMEOUT=1 for dumps, or start the job with `rankwatch run`.",
+}
 
 
 def check(situation: Situation) -> Verdict | None:
-    roots = situation.roots
-    unwatched = [number for number in roots if number not in situation.ranks]
-    blind = [
-        rank.number
-        for rank in situation.living
-        if rank.inspection is None and rank.pulse.standstill and (rank.number in roots or not roots)
-    ]
+    roots, source, graph = situation.roots, situation.snapshot.source, situation.graph
+    if not graph.meetings:
+        return _only_messages(situation) if source == "files" else None
     if any(situation.conduct(number).working for number in situation.free):
         return None
-    culprits = sorted(unwatched + blind) if roots else []
-    meetings = situation.behind(culprits) if culprits else situation.graph.meetings
+    unwatched = [number for number in roots if number not in situation.ranks]
+    blind = [r.number for r in situation.living if r.inspection is None and r.number in roots]
+    suspects = sorted(unwatched + blind)
+    meetings = situation.behind(suspects) or graph.meetings
     held = situation.held_seconds(meetings)
-    explained = any(n in situation.ranks and n not in blind for n in roots) or not culprits
-    # Whatever the evidence, nobody should learn of a stall from the watchdog.
-    limit = (
-        0.9 * situation.timeout(meetings)
-        if explained
-        else situation.stall_limit(meetings) + GRACE_SECONDS
-    )
-    if not meetings or held < limit:
+    # Another rule is biding its time, unless there is nobody and nothing that it could blame.
+    clueless = bool(roots) and len(suspects) == len(roots)
+    clueless |= not (roots or graph.stuck or situation.closed_cycles or situation.free)
+    limit = situation.stall_limit(meetings) * (1 + GRACE_SHARE)
+    if held < (
+        limit if clueless or source == "files" else LAST_CALL_SHARE * situation.timeout(meetings)
+    ):
         return None
+    facts = [f"no stacks have come from {ranks_text(blind)}"] if blind else []
     if unwatched:
-        facts = [
-            f"no agent watches {ranks_text(unwatched)}, so what holds {agree(unwatched, 'it', 'them')} up cannot be seen"
-        ]
-        advice = "Run `rankwatch attach` on that node now, and start the job with `rankwatch run` on every node."
-    else:
-        facts = [f"no stacks have come from {ranks_text(blind)}"] if blind else []
-        advice = "Take a dump of all stacks, and look for the rank that differs."
-    awaited = f" for {ranks_text(culprits)}" if culprits else ""
-    summary = f"the job has waited {duration(held)}{awaited}, for a reason that cannot be seen"
-    return conclude(
-        situation, "unexplained", culprits, summary, facts, advice, "unknown", meetings=meetings
+        them = agree(unwatched, "it", "one or more of them")
+        facts.append(f"{UNSEEN[source]} {ranks_text(unwatched)}, and the others wait for {them}")
+    elif source == "files":
+        facts.append(
+            "a rank that reports a timeout is a victim: it entered the op, and a peer did not"
+        )
+    # Of many unseen ranks most are waiting too, and naming them all would blame the innocent.
+    few = (
+        len(suspects) == 1
+        or len(suspects) * (2 if source == "agents" else 4) <= situation.snapshot.world_size
     )
+    culprits = suspects if few else []
+    op = situation.op_text(meetings[0].op)
+    awaited = (
+        f" for {ranks_text(culprits)}, which cannot be seen"
+        if culprits
+        else ", and it cannot be seen for whom"
+    )
+    advice = (
+        _ADVICE[source]
+        if unwatched or source == "files"
+        else "Look at all ranks' stacks for the one that differs."
+    )
+    return conclude(
+        situation,
+        "unexplained",
+        culprits,
+        f"ranks wait in {op}{awaited}",
+        facts,
+        advice,
+        "unknown",
+        meetings=[m for m in meetings if m.absent or m.op.group],
+        op=op,
+    )
+
+
+def _only_messages(situation: Situation) -> Verdict | None:
+    found = quotes.explanations(situation.snapshot.nodes)
+    if not found:
+        return None
+    summary = f"no rank can be named, but the log shows that {found[0][1].meaning}"
+    return conclude(situation, "unexplained", [], summary, [], _ADVICE["files"], "unknown")

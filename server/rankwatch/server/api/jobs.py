@@ -6,7 +6,7 @@ from datetime import UTC
 from itertools import islice
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, HTTPException, Query
+from fastapi import APIRouter, Depends, Query
 from pydantic import AwareDatetime, Field
 
 from rankwatch.diagnosis.verdict import State
@@ -146,7 +146,14 @@ async def get_dump(desk: AtDesk, dump_id: Id) -> object:
 async def list_pauses(desk: AtDesk, job_id: Id) -> object:
     """The pauses learnt for jobs of this name and owner."""
     learnt = await desk.run(pauses.load, await desk.job(job_id))
-    return answer(Page([LearntPause(pause.site, pause.working, seconds) for pause, seconds in sorted(learnt.items())]))
+    return answer(
+        Page(
+            [
+                LearntPause(pause.site, pause.working, seconds)
+                for pause, seconds in sorted(learnt.items())
+            ]
+        )
+    )
 
 
 @router.delete("/jobs/{job_id}/pauses", status_code=204, dependencies=[Depends(access.admin)])

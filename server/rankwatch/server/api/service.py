@@ -10,7 +10,7 @@ from typing import Annotated, get_args
 from fastapi import APIRouter, Depends, HTTPException, Request
 from fastapi.responses import PlainTextResponse
 
-from rankwatch.diagnosis.verdict import Kind, State
+from rankwatch.diagnosis.verdict import LIVE_STATES, Kind
 from rankwatch.server import access
 from rankwatch.server.api.parameters import answer
 from rankwatch.server.desk import AtDesk, Desk
@@ -109,9 +109,7 @@ def _metrics(desk: Desk, health: Health) -> Iterator[str]:
         ranks[job.name] += job.world_size
         silent[job.name] += max(0, job.world_size - job.ranks_reporting)
     moved = {job.name: job.progress_at.timestamp() for job in jobs if job.progress_at}
-    live_states = [
-        state for state in get_args(State) if state not in ("finished", "failed", "cancelled")
-    ]
+    live_states = (*LIVE_STATES, "lost")
     sends = {
         outcome: services.courier.outcomes[outcome] for outcome in ("sent", "retried", "failed")
     }

@@ -17,12 +17,18 @@ router = APIRouter()
 def go_to(request: Request, path: str, **query: str) -> RedirectResponse:
     """Only ever to a page of this site."""
     safe = path if re.fullmatch(r"(/[\w-]+)+", path, re.A) else "/"
-    return RedirectResponse(request.app.state.config.path_prefix + safe + (f"?{urlencode(query)}" if query else ""), 303, HEADERS)
+    return RedirectResponse(
+        request.app.state.config.path_prefix + safe + (f"?{urlencode(query)}" if query else ""),
+        303,
+        HEADERS,
+    )
 
 
 def _admit(request: Request, token: Token | None, path: str, complaint: str) -> Response:
     if token is None or token.scope == "agent":
-        return render(request, "login.html", 401 if complaint else 200, next=path, complaint=complaint)
+        return render(
+            request, "login.html", 401 if complaint else 200, next=path, complaint=complaint
+        )
     gate: Gate = request.app.state.gate
     config, response = request.app.state.config, go_to(request, path)
     response.set_cookie(
@@ -38,14 +44,18 @@ def _admit(request: Request, token: Token | None, path: str, complaint: str) -> 
 
 
 @router.get("/login")
-async def by_link(request: Request, code: str = "", path: Annotated[str, Query(alias="next")] = "/") -> Response:
+async def by_link(
+    request: Request, code: str = "", path: Annotated[str, Query(alias="next")] = "/"
+) -> Response:
     token = await request.app.state.gate.by_pass(code, "login")
     return _admit(request, token, path, code and "This link has expired, or is for another server.")
 
 
 @router.post("/login")
 async def by_token(
-    request: Request, token: Annotated[str, Form()] = "", path: Annotated[str, Form(alias="next")] = "/"
+    request: Request,
+    token: Annotated[str, Form()] = "",
+    path: Annotated[str, Form(alias="next")] = "/",
 ) -> Response:
     refuse_other_sites(request)
     known = await request.app.state.gate.by_secret(token.strip())
@@ -56,5 +66,7 @@ async def by_token(
 async def log_out(request: Request) -> Response:
     refuse_other_sites(request)
     response = go_to(request, "/login")
-    response.delete_cookie(request.app.state.gate.cookie, request.app.state.config.path_prefix or "/")
+    response.delete_cookie(
+        request.app.state.gate.cookie, request.app.state.config.path_prefix or "/"
+    )
     return response

@@ -10,7 +10,18 @@ from rankwatch.server.records import Rank
 MAX_CELLS = 256
 MAX_ROWS = 32
 # The worst state in a block of ranks is the one that it shows.
-_SEVERITY = ("culprit", "failed", "stopped", "silent", "idle", "busy", "waiting", "starting", "advancing", "ended")
+_SEVERITY = (
+    "culprit",
+    "failed",
+    "stopped",
+    "silent",
+    "idle",
+    "busy",
+    "waiting",
+    "starting",
+    "advancing",
+    "ended",
+)
 
 
 @dataclass
@@ -52,9 +63,24 @@ def rank_map(ranks: list[Rank], first: int, last: int, node: str | None) -> Rank
         for start in range(0, len(ranks), size):
             some = ranks[start : start + size]
             names = " to ".join(dict.fromkeys((some[0].node, some[-1].node)))
-            blocks.append(Block(some[0].rank, some[-1].rank, min(set(map(look, some)), key=_SEVERITY.index), names))
+            blocks.append(
+                Block(
+                    some[0].rank,
+                    some[-1].rank,
+                    min(set(map(look, some)), key=_SEVERITY.index),
+                    names,
+                )
+            )
     rows = ranks
     if len(ranks) > MAX_ROWS:
-        worst_first = (rank for state in _SEVERITY if totals[state] for rank in ranks if look(rank) == state)
+        worst_first = (
+            rank for state in _SEVERITY if totals[state] for rank in ranks if look(rank) == state
+        )
         rows = list(islice(worst_first, MAX_ROWS))
-    return RankMap([(state, totals[state]) for state in _SEVERITY if totals[state]], nodes, blocks, rows, len(ranks))
+    return RankMap(
+        [(state, totals[state]) for state in _SEVERITY if totals[state]],
+        nodes,
+        blocks,
+        rows,
+        len(ranks),
+    )

@@ -22,7 +22,12 @@ HEADERS = {
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }
-_SUSPECTS = {"code": "Code", "hardware": "Hardware", "environment": "Environment", "unknown": "Code or hardware"}
+_SUSPECTS = {
+    "code": "Code",
+    "hardware": "Hardware",
+    "environment": "Environment",
+    "unknown": "Code or hardware",
+}
 
 
 def _since(moment: datetime, until: datetime | None = None) -> str:
@@ -30,7 +35,9 @@ def _since(moment: datetime, until: datetime | None = None) -> str:
 
 
 def _assets_version() -> str:
-    files = sorted(resources.files("rankwatch.web").joinpath("static").iterdir(), key=lambda file: file.name)
+    files = sorted(
+        resources.files("rankwatch.web").joinpath("static").iterdir(), key=lambda file: file.name
+    )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 
@@ -71,5 +78,11 @@ def render(request: Request, template: str, status: int = 200, **context: Any) -
 
 def error_page(request: Request, status: int, detail: str) -> HTMLResponse:
     if status == HTTPStatus.UNAUTHORIZED:
-        return render(request, "login.html", status, next=request.url.path if request.method == "GET" else "/", complaint="")
+        return render(
+            request,
+            "login.html",
+            status,
+            next=request.url.path if request.method == "GET" else "/",
+            complaint="",
+        )
     return render(request, "error.html", status, title=HTTPStatus(status).phrase, detail=detail)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from rankwatch.diagnosis.verdict import Kind, State
+from rankwatch.diagnosis.verdict import LIVE_STATES, Kind, State
 from rankwatch.diagnosis.wording import byte_rate
 from rankwatch.server import access, outline, stack_tree
 from rankwatch.server.api.incidents import Admin
@@ -26,7 +26,7 @@ GROUPS = 6
 _FILTERS: dict[str, tuple[State, ...]] = {
     "all": (),
     "stalled": ("stalled",),
-    "live": ("starting", "running", "waiting", "stalled", "suspended"),
+    "live": LIVE_STATES,
     "failed": ("failed", "lost"),
     "finished": ("finished", "cancelled"),
 }
@@ -42,7 +42,9 @@ class Visit:
         return render(self.request, template, problems=problems, viewer=self._viewer, **context)
 
 
-async def _visit(request: Request, desk: AtDesk, viewer: Annotated[Token, Depends(access.reader)]) -> Visit:
+async def _visit(
+    request: Request, desk: AtDesk, viewer: Annotated[Token, Depends(access.reader)]
+) -> Visit:
     return Visit(request, desk, viewer)
 
 
@@ -74,7 +76,13 @@ async def list_jobs(
 
 
 @router.get("/jobs/{job_id}")
-async def show_job(visit: Visiting, job_id: Id, first: RankInQuery = 0, last: RankInQuery = MAX_RANKS - 1, node: Words = None) -> Response:
+async def show_job(
+    visit: Visiting,
+    job_id: Id,
+    first: RankInQuery = 0,
+    last: RankInQuery = MAX_RANKS - 1,
+    node: Words = None,
+) -> Response:
     desk = visit.desk
     job = await desk.job(job_id)
     ranks = await desk.ranks(job)
@@ -126,7 +134,9 @@ async def show_rank(visit: Visiting, job_id: Id, rank: RankInPath) -> Response:
 
 
 @router.post("/jobs/{job_id}/dumps")
-async def take_dump(visit: Visiting, job_id: Id, rank: Annotated[int | None, Query(ge=0)] = None) -> Response:
+async def take_dump(
+    visit: Visiting, job_id: Id, rank: Annotated[int | None, Query(ge=0)] = None
+) -> Response:
     dump = await visit.desk.take_dump(job_id, () if rank is None else (rank,))
     return go_to(visit.request, f"/dumps/{dump.id}")
 
@@ -145,9 +155,15 @@ async def show_dump(visit: Visiting, dump_id: Id) -> Response:
 
 
 @router.get("/incidents")
-async def list_incidents(visit: Visiting, cursor: Cursor = None, kind: Kind | None = None, node: Words = None) -> Response:
-    page = await visit.desk.run(incidents.find, cursor, ROWS, kinds=[kind] if kind else [], node=node)
-    return await visit.show("incidents.html", section="incidents", polling=True, page=page, kind=kind, node=node)
+async def list_incidents(
+    visit: Visiting, cursor: Cursor = None, kind: Kind | None = None, node: Words = None
+) -> Response:
+    page = await visit.desk.run(
+        incidents.find, cursor, ROWS, kinds=[kind] if kind else [], node=node
+    )
+    return await visit.show(
+        "incidents.html", section="incidents", polling=True, page=page, kind=kind, node=node
+    )
 
 
 def _compared(incident: Incident, dump: Dump | None) -> list[tuple[bool, Stack, stack_tree.Branch]]:
@@ -155,10 +171,22 @@ def _compared(incident: Incident, dump: Dump | None) -> list[tuple[bool, Stack, 
     stacks, culprits = dump.stacks if dump else [], set(incident.culprits)
     guilty = [stack for stack in stacks if not culprits.isdisjoint(stack.ranks)]
     main = [stack for stack in guilty if stack.task == stack_tree.MAIN][:1]
-    with_site = [s for s in guilty if s.task != stack_tree.MAIN and any(stack_tree.frame_text(f).endswith(f" {incident.site}") for f in s.frames)]
+    with_site = [
+        s
+        for s in guilty
+        if s.task != stack_tree.MAIN
+        and any(stack_tree.frame_text(f).endswith(f" {incident.site}") for f in s.frames)
+    ]
     others = [s for s in stacks if s.task == stack_tree.MAIN and not culprits.issuperset(s.ranks)]
-    rest = [max(others, key=lambda stack: len(stack.ranks))] if others else [s for s in guilty if s.task == stack_tree.MAIN][1:2]
-    return [(not culprits.isdisjoint(stack.ranks), stack, stack_tree.single(stack)) for stack in (*with_site[:1], *main, *(s for s in rest if s not in main))]
+    rest = (
+        [max(others, key=lambda stack: len(stack.ranks))]
+        if others
+        else [s for s in guilty if s.task == stack_tree.MAIN][1:2]
+    )
+    return [
+        (not culprits.isdisjoint(stack.ranks), stack, stack_tree.single(stack))
+        for stack in (*with_site[:1], *main, *(s for s in rest if s not in main))
+    ]
 
 
 @router.get("/incidents/{incident_id}")
@@ -167,7 +195,9 @@ async def show_incident(visit: Visiting, incident_id: Id) -> Response:
     saved = await desk.saved_incident(incident_id)
     incident, now = saved.incident, utc_now()
     sent = await desk.run(outbox.find, None, 20, incident_id)
-    lasted = ((incident.resolved_at or now) - (incident.began_at or incident.opened_at)).total_seconds()
+    lasted = (
+        (incident.resolved_at or now) - (incident.began_at or incident.opened_at)
+    ).total_seconds()
     return await visit.show(
         "incident.html",
         section="incidents",
@@ -181,22 +211,33 @@ async def show_incident(visit: Visiting, incident_id: Id) -> Response:
         compared=_compared(incident, saved.dump),
         lasted=lasted,
         gpu_hours=incident.gpus * lasted / 3600,
-        watchdog=(incident.watchdog_at - now).total_seconds() if incident.watchdog_at and not incident.resolved_at else None,
+        watchdog=(incident.watchdog_at - now).total_seconds()
+        if incident.watchdog_at and not incident.resolved_at
+        else None,
         text="\n".join(incident_lines(incident)),
     )
 
 
 @router.post("/incidents/{incident_id}/{action}")
 async def act_on_incident(
-    visit: Visiting, by: Admin, incident_id: Id, action: Literal["acknowledge", "snooze", "expected"]
+    visit: Visiting,
+    by: Admin,
+    incident_id: Id,
+    action: Literal["acknowledge", "snooze", "expected"],
 ) -> Response:
     if action == "snooze":
         await visit.desk.snooze(incident_id, 60, by)
     else:
-        await (visit.desk.acknowledge if action == "acknowledge" else visit.desk.mark_expected)(incident_id, by)
+        await (visit.desk.acknowledge if action == "acknowledge" else visit.desk.mark_expected)(
+            incident_id, by
+        )
     return go_to(visit.request, f"/incidents/{incident_id}")
 
 
 @router.get("/nodes")
 async def list_nodes(visit: Visiting, start: Offset = 0) -> Response:
-    return await visit.show("nodes.html", section="nodes", page=await visit.desk.run(incidents.blamed_nodes, start, ROWS))
+    return await visit.show(
+        "nodes.html",
+        section="nodes",
+        page=await visit.desk.run(incidents.blamed_nodes, start, ROWS),
+    )

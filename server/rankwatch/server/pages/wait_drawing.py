@@ -28,7 +28,10 @@ def draw(incident: Incident) -> Drawing | None:
     parties = [
         Party(ranks, guilty, link.op, set(link.awaited))
         for link in incident.links
-        for guilty, ranks in ((True, set(link.waiters) & culprits), (False, set(link.waiters) - culprits))
+        for guilty, ranks in (
+            (True, set(link.waiters) & culprits),
+            (False, set(link.waiters) - culprits),
+        )
         if ranks
     ]
     if not parties:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, func, select
+from sqlalchemy import Connection, delete, func, select
 
 from rankwatch.server.records import Event, Incident, NodeRecord, Page, new_id, utc_now
 from rankwatch.server.storage.rows import newest_first, pack, unpack, upsert

@@ -25,6 +25,10 @@ def save(connection: Connection, job: Job, key: str, token_id: str, replica: str
     upsert(connection, jobs, row)
 
 
+def discard(connection: Connection, job_id: str) -> None:
+    connection.execute(delete(jobs).where(jobs.c.id == job_id))
+
+
 def get(connection: Connection, job_id: str) -> Job | None:
     row = connection.execute(select(*_JOB).where(jobs.c.id == job_id)).first()
     return Job(*row) if row else None

@@ -43,7 +43,9 @@ def _url_of(connection: Connection, replica: str) -> str | None:
     if connection.dialect.name == "sqlite":  # One server has the file, so any other has ended.
         return None
     alive = replicas.c.seen_at > utc_now() - LEASE
-    url: str | None = connection.scalar(select(replicas.c.url).where(replicas.c.id == replica, alive))
+    url: str | None = connection.scalar(
+        select(replicas.c.url).where(replicas.c.id == replica, alive)
+    )
     return url
 
 
