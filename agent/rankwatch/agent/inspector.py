@@ -13,7 +13,7 @@ from rankwatch.agent.probe_link import ProbeLink, Reading
 from rankwatch.agent.rank import Rank
 from rankwatch.agent.redaction import redact
 from rankwatch.probe.line import ASK_HISTORY, ASK_OPS, ASK_THREADS
-from rankwatch.wire.observations import Inspection, Raised, Task
+from rankwatch.wire.observations import MAX_TEXT_CHARS, Inspection, Raised, Task
 
 ANSWER_SECONDS = 1.2
 HISTORY_SECONDS = 60.0
@@ -180,7 +180,7 @@ class Inspector:
             names=reading.names,
             nearby=reading.nearby,
             joins=reading.joins,
-            lock_file=redact(reading.lock_file),
+            lock_file=redact(reading.lock_file)[:MAX_TEXT_CHARS],
             groups_made=reading.groups_made,
-            handling=raised and Raised(redact(raised.error), raised.frames),
+            handling=raised and Raised(redact(raised.error)[:MAX_TEXT_CHARS], raised.frames),
         )

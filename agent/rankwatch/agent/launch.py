@@ -64,7 +64,7 @@ def launch_of(command: Sequence[str], environment: Mapping[str, str]) -> Launch 
         elastic=bool(elastic),
         node_rank=_number(options.get("node-rank", "0")) if static else None,
         ranks_per_node=_number(options.get("nproc-per-node", "1")) or 0,
-        master=master,
+        master=master[:300],
     )
 
 

@@ -2,13 +2,25 @@
 
 import contextlib
 import socket
+import time
 
 import msgspec
 from msgspec import Struct
 
 from rankwatch.agent import inside_stacks
 from rankwatch.probe.line import ASK_RESCUE, MAX_UNSENT_BYTES, peer_pid
-from rankwatch.wire.observations import Frame, Group, Op, Pace, Phase, Raised, Stack
+from rankwatch.wire.observations import (
+    Count,
+    ExitCode,
+    Frame,
+    Group,
+    Op,
+    Pace,
+    Phase,
+    Raised,
+    RankNumber,
+    Stack,
+)
 
 
 class Hello(Struct, tag="hello"):
@@ -16,8 +28,8 @@ class Hello(Struct, tag="hello"):
 
 
 class Identity(Struct, tag="identity"):
-    rank: int
-    world_size: int
+    rank: RankNumber
+    world_size: Count
     phase: Phase
     master: str = ""
     torch: str = ""
@@ -62,7 +74,7 @@ class Reading(Struct, tag="reading"):
 class End(Struct, tag="end"):
     at: float
     frames: Stack
-    code: int | None = None
+    code: ExitCode | None = None
     error: str = ""
 
 
@@ -90,6 +102,7 @@ class ProbeLink:
         self.tid = 0
         self.identity: Identity | None = None
         self.closed = self.armed = False
+        self.closed_at: float | None = None
         self.stack: Stack | None = None
         """The main thread's, as last asked for, of a process that is not a rank."""
         self.dumped: list[str] = []
@@ -104,6 +117,7 @@ class ProbeLink:
         except OSError:
             data = b""
         self.closed = not data or len(self._partial) > MAX_UNSENT_BYTES
+        self.closed_at = time.monotonic() if self.closed else None
         *lines, self._partial = (self._partial + data).split(b"\n")
         self.dumped += [line.decode(errors="replace") for line in lines if line[:1] != b"{"]
         messages = [_decode(line) for line in lines if line[:1] == b"{"]

@@ -43,7 +43,15 @@ class Rank:
 
     @property
     def ended_at(self) -> float | None:
-        return self.end.at if self.end else self.demise.gone_at
+        """A large process takes a while to go, and its probe's socket closes sooner."""
+        if self.end:
+            return self.end.at
+        gone_at, closed_at = self.demise.gone_at, self.link.closed_at if self.link else None
+        return (
+            closed_at
+            if gone_at and closed_at and 0 < gone_at - closed_at < SILENT_SECONDS
+            else gone_at
+        )
 
     def process(self) -> Process:
         it = self.identity

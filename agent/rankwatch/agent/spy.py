@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from rankwatch.probe.frames import MAX_FRAMES
-from rankwatch.wire.observations import Frame, Stack
+from rankwatch.wire.observations import MAX_TEXT_CHARS, Frame, Stack
 
 DEADLINE_SECONDS = 3.0
 TRIES = 2
@@ -43,7 +43,10 @@ class Thread(Struct):
     def stack(self) -> Stack:
         """py-spy qualifies a method with its class on Python 3.11 and up; other sources do not."""
         frames = self.frames[:MAX_FRAMES]
-        return tuple(Frame(f.filename, f.line, f.name.rpartition(".")[2]) for f in frames)
+        return tuple(
+            Frame(f.filename[-MAX_TEXT_CHARS:], f.line, f.name.rpartition(".")[2][:MAX_TEXT_CHARS])
+            for f in frames
+        )
 
 
 @functools.cache

@@ -4,6 +4,8 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
+
 from rankwatch.agent import inside_stacks, procfs, spy, syscalls, tcp
 from rankwatch.agent.probe_link import ProbeLink, Thread
 from rankwatch.agent.redaction import redact
@@ -11,6 +13,7 @@ from rankwatch.probe.line import ASK_THREADS
 from rankwatch.wire.observations import Stack, Task, Wait
 
 MAX_CHILDREN = 48
+MAX_TARGET_CHARS, MAX_NAME_CHARS = 500, 100
 INSIDE_SECONDS = 0.3
 
 
@@ -36,11 +39,15 @@ def gather(
     for child in children[:MAX_CHILDREN]:
         if (stat := procfs.stat(child)) and stat.state != "Z":
             name = _child_name(child, stat) + (" (stopped)" if stat.state == "T" else "")
-            frames = _child_stack(child, links.get(child)) if procfs.is_python(child) else ()
+            frames = (
+                _child_stack(child, links.get(child))
+                if child in links or procfs.is_python(child)
+                else ()
+            )
             tasks.append(Task(child, child, name, frames, _wait(child, child, sockets)))
     if len(children) > MAX_CHILDREN:
         unseen.append(f"the stacks of {len(children) - MAX_CHILDREN} further child processes")
-    return tasks, unseen
+    return [replace(task, name=redact(task.name)[:MAX_NAME_CHARS]) for task in tasks], unseen
 
 
 def _child_name(pid: int, stat: procfs.Stat) -> str:
@@ -66,7 +73,7 @@ def _child_stack(pid: int, link: ProbeLink | None) -> Stack:
 
 def _wait(pid: int, tid: int, sockets: Mapping[int, tcp.Connection]) -> Wait:
     wait = syscalls.wait_of(pid, tid, sockets)
-    return Wait(wait.kind, redact(wait.target))
+    return Wait(wait.kind, redact(wait.target)[:MAX_TARGET_CHARS])
 
 
 def _spied(

@@ -69,7 +69,7 @@ class Ending:
         code = args[0] if args else 0
         call = {
             "at": time.monotonic(),
-            "code": code if isinstance(code, int) else int(code is not None),
+            "code": code & 0xFF if isinstance(code, int) else int(code is not None),
             "frames": frames.describe(caller),
             # mp.spawn and Hydra catch the exception, and call exit while they handle it.
             **(describe_error(sys.exc_info()[1]) if code else {}),

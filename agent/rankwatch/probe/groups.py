@@ -60,7 +60,7 @@ class Group:
             "name": self.label,
             "backend": self.backend,
             "runs": runs_of(self.ranks),
-            "timeout_seconds": timeout,
+            "timeout_seconds": timeout if timeout > 0 else DEFAULT_TIMEOUT_SECONDS,
         }
 
 

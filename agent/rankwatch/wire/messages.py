@@ -1,13 +1,17 @@
 """The messages on an agent's WebSocket, and their encoding."""
 
+import functools
 import zlib
-from typing import Annotated, Generic, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Generic, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from rankwatch.wire.observations import (
     Ending,
+    ExitCode,
     Group,
     Hardware,
     Inspection,
@@ -16,7 +20,10 @@ from rankwatch.wire.observations import (
     Pace,
     Process,
     Pulse,
+    Stack,
     Startup,
+    Task,
+    Text,
 )
 
 VERSION = 1
@@ -24,6 +31,9 @@ PATH = "/api/v1/agent"
 VERSION_HEADER = "rankwatch-wire"
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_NAME_CHARS = 200
+MAX_RANKS_PER_AGENT = 1024
+MAX_GROUPS_PER_AGENT = 8192
+MAX_LINES = 256
 COMPRESS_FROM_BYTES = 4096
 
 Name = Annotated[
@@ -50,15 +60,15 @@ class Hello(Struct, frozen=True, tag=True):
     owner: Name = "unknown"
     command: Annotated[str, Meta(max_length=2000)] = ""
     settings: Settings = Settings()
-    job_id: str = ""
+    job_id: Annotated[str, Meta(pattern=r"^[0-9a-f]{0,40}\Z")] = ""
     """Known when the agent reconnects."""
 
 
 class Roster(Struct, frozen=True):
     generation: int
     """Rises when the node's ranks have all ended and others start."""
-    processes: tuple[Process, ...]
-    groups: tuple[Group, ...]
+    processes: Annotated[tuple[Process, ...], Meta(max_length=MAX_RANKS_PER_AGENT)]
+    groups: Annotated[tuple[Group, ...], Meta(max_length=MAX_GROUPS_PER_AGENT)]
 
 
 class Dump(Struct, frozen=True):
@@ -67,7 +77,7 @@ class Dump(Struct, frozen=True):
 
 
 class Exit(Struct, frozen=True):
-    code: int | None
+    code: ExitCode | None
     """Negative for a signal, and None if `run` itself was killed first."""
     ordered: bool = False
     moved: bool = False
@@ -77,19 +87,20 @@ class Exit(Struct, frozen=True):
 class Report(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
     """A heartbeat. Only `pulses`, `suspended` and `startup` are repeated when they are unchanged."""
 
-    pulses: tuple[Pulse, ...] = ()
+    pulses: Annotated[tuple[Pulse, ...], Meta(max_length=MAX_RANKS_PER_AGENT)] = ()
     suspended: bool = False
     startup: Startup | None = None
     launch: Launch | None = None
-    facts: dict[str, str] | None = None
+    facts: Annotated[dict[Text, Text], Meta(max_length=MAX_LINES)] | None = None
     """The node's versions and settings, which should be the same on all."""
     hardware: Hardware | None = None
     roster: Roster | None = None
     inspections: tuple[Inspection, ...] = ()
     endings: tuple[tuple[int, Ending], ...] = ()
     paces: tuple[tuple[int, Pace], ...] = ()
-    output: tuple[Line, ...] | None = None
+    output: Annotated[tuple[Line, ...], Meta(max_length=MAX_LINES)] | None = None
     dumps: tuple[Dump, ...] = ()
+    stacks: tuple[Stack, ...] = ()
     exit: Exit | None = None
     """The command has ended, and this report is the last."""
 
@@ -140,11 +151,44 @@ class WireError(Exception):
     pass
 
 
+def _map_tasks(report: Report, change: Callable[[Task], Task]) -> Report:
+    def changed(inspections: tuple[Inspection, ...]) -> tuple[Inspection, ...]:
+        return tuple(replace(each, tasks=tuple(map(change, each.tasks))) for each in inspections)
+
+    dumps = tuple(Dump(dump.id, changed(dump.inspections)) for dump in report.dumps)
+    return replace(report, inspections=changed(report.inspections), dumps=dumps)
+
+
+def share_stacks(report: Report) -> Report:
+    """A node's ranks mostly have the same stacks, so each is sent once."""
+    table: dict[Stack, int] = {}
+    shared = _map_tasks(
+        report,
+        lambda task: replace(task, frames=(), shared=table.setdefault(task.frames, len(table))),
+    )
+    return replace(shared, stacks=tuple(table))
+
+
+@functools.lru_cache(maxsize=4096)
+def _interned(stack: Stack) -> Stack:
+    """And all nodes' copies of a stack become one."""
+    return stack
+
+
+def _restore_stacks(report: Report) -> Report:
+    table = dict(enumerate(map(_interned, report.stacks)))
+    return _map_tasks(
+        report, lambda task: replace(task, frames=table.get(task.shared or 0, ()), shared=None)
+    )
+
+
 def encode(message: Upward | Downward) -> bytes:
+    if isinstance(message, Report) and (message.inspections or message.dumps):
+        message = share_stacks(message)
     body = msgspec.msgpack.encode(message)
     if len(body) < COMPRESS_FROM_BYTES:
         return _PLAIN + body
-    return _COMPRESSED + zlib.compress(body, 1)  # The stacks of a node's ranks are much alike.
+    return _COMPRESSED + zlib.compress(body, 1)
 
 
 class Decoder(Generic[Message]):
@@ -162,6 +206,8 @@ class Decoder(Generic[Message]):
             message: Message = self._decoder.decode(body)
         except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise WireError(f"bad message: {error}") from None
+        if isinstance(message, Report) and message.stacks:
+            return cast(Message, _restore_stacks(message))
         return message
 
 

@@ -5,8 +5,14 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-MAX_RANKS = 1 << 20
+MAX_RANKS = 1 << 18
+MAX_FRAMES = 256
+MAX_TEXT_CHARS = 4096
 
+Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARS)]
+Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
+Count = Annotated[int, Meta(ge=0, le=MAX_RANKS)]
+ExitCode = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 RankNumber = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
 Bound = Annotated[int, Meta(ge=-MAX_RANKS, le=2 * MAX_RANKS)]
 Runs = tuple[tuple[Bound, Bound, Bound], ...]
@@ -17,47 +23,61 @@ def ranks_in(runs: Runs) -> list[int]:
     return list(chain.from_iterable(range(start, stop, step or 1) for start, stop, step in runs))
 
 
+def _check_members(runs: Runs) -> None:
+    ranges = [range(start, stop, step or 1) for start, stop, step in runs]
+    ends = (end for each in ranges if each for end in (each[0], each[-1]))
+    if sum(map(len, ranges)) > MAX_RANKS or not all(0 <= end < MAX_RANKS for end in ends):
+        raise ValueError(f"a group's members are ranks from 0 to {MAX_RANKS - 1}")
+
+
 class Frame(Struct, frozen=True, array_like=True, gc=False):
-    file: str
+    file: Text
     line: int
-    function: str
+    function: Text
 
 
-Stack = tuple[Frame, ...]
+Stack = Annotated[tuple[Frame, ...], Meta(max_length=MAX_FRAMES)]
 """Innermost frame first."""
 
 
 class Group(Struct, frozen=True):
-    id: str
-    name: str
-    backend: str
+    id: Text
+    name: Text
+    backend: Text
     runs: Runs
-    timeout_seconds: float
+    timeout_seconds: Annotated[float, Meta(gt=0, le=1e15)]
+
+    def __post_init__(self) -> None:
+        _check_members(self.runs)
 
 
 class Op(Struct, frozen=True, omit_defaults=True):
     """A collective, a transfer, or a set-up call such as `new_group`."""
 
-    name: str
-    group: str = ""
+    name: Text
+    group: Text = ""
     """Empty for a set-up call, and where the group cannot be seen."""
     seq: int = 0
     """The collective's number in its group; 0 where no recorder numbered it."""
     p2p: bool = False
-    peer: int | None = None
+    peer: RankNumber | None = None
     runs: Runs = ()
     """The members of the group that a `new_group` makes."""
-    sizes: str = ""
+    sizes: Text = ""
     elements: int = 0
-    dtype: str = ""
+    dtype: Text = ""
     order: int = 0
     """Its place among the rank's ops. The transfers of one batch share a place."""
     overtaken: bool = False
     """Whether the rank has finished a later op."""
     started: bool = False
     """Whether the GPU has reached it. Known only with TORCH_NCCL_ENABLE_TIMING=1."""
-    age_seconds: float = 0
+    age_seconds: Amount = 0
     frames: Stack = ()
+
+    def __post_init__(self) -> None:
+        if self.runs:
+            _check_members(self.runs)
 
 
 class Wait(Struct, frozen=True, array_like=True):
@@ -66,7 +86,7 @@ class Wait(Struct, frozen=True, array_like=True):
     kind: Literal[
         "", "sleep", "lock", "file", "file_lock", "pipe", "stdin", "socket", "poll", "child"
     ]
-    target: str = ""
+    target: Text = ""
 
 
 class Task(Struct, frozen=True, omit_defaults=True):
@@ -74,15 +94,17 @@ class Task(Struct, frozen=True, omit_defaults=True):
 
     pid: int
     tid: int
-    name: str
+    name: Text
     frames: Stack = ()
     wait: Wait = Wait("")
     holds_gil: bool = False
     daemon: bool = False
+    shared: int | None = None
+    """On the wire, the index in `Report.stacks` that stands for `frames`."""
 
 
 class Raised(Struct, frozen=True):
-    error: str
+    error: Text
     frames: Stack = ()
 
 
@@ -100,14 +122,14 @@ class Inspection(Struct, frozen=True, omit_defaults=True):
     finished: tuple[Op, ...] = ()
     call: Op | None = None
     """The call of torch.distributed that the main thread is in."""
-    names: tuple[str, ...] = ()
+    names: tuple[Text, ...] = ()
     """Identifiers on the main thread's innermost line."""
-    nearby: tuple[str, ...] = ()
+    nearby: tuple[Text, ...] = ()
     joins: int = 0
-    lock_file: str = ""
+    lock_file: Text = ""
     groups_made: int = 0
     handling: Raised | None = None
-    unseen: tuple[str, ...] = ()
+    unseen: tuple[Text, ...] = ()
 
 
 class Activity(Struct, frozen=True, array_like=True, gc=False):
@@ -115,10 +137,10 @@ class Activity(Struct, frozen=True, array_like=True, gc=False):
 
     pid: int
     tid: int
-    idle_seconds: float
-    cpu: float
+    idle_seconds: Amount
+    cpu: Amount
     """Cores, when it last worked."""
-    bytes_per_second: float
+    bytes_per_second: Amount
 
 
 NETWORK_TID = -1
@@ -128,14 +150,14 @@ REAPED_TID = -2
 
 
 class Standstill(Struct, frozen=True, array_like=True, gc=False):
-    quiet_seconds: float = 0
+    quiet_seconds: Amount = 0
     """For how long the tasks that `activity` does not list have been idle."""
     activity: tuple[Activity, ...] = ()
-    fixed_seconds: float = 0
+    fixed_seconds: Amount = 0
     """For how long the main thread has been at one instruction."""
     polls: bool = False
     """Whether the main thread keeps waking up."""
-    state_seconds: float = 0
+    state_seconds: Amount = 0
     """For how long the process has been in its present state."""
 
 
@@ -143,14 +165,14 @@ class Pulse(Struct, frozen=True, array_like=True, gc=False):
     """A rank's part of a heartbeat."""
 
     pid: int
-    state: str
+    state: Text
     """The kernel's letter: R, S, D, T or t."""
     changes: int
-    still_seconds: float
+    still_seconds: Amount
     counters: tuple[int, ...]
     """The sequence number of each of `Process.groups`."""
-    cpu: float = 0
-    bytes_per_second: float = 0
+    cpu: Amount = 0
+    bytes_per_second: Amount = 0
     standstill: Standstill | None = None
     """Set while the rank stands still for longer than is usual for it."""
 
@@ -158,8 +180,8 @@ class Pulse(Struct, frozen=True, array_like=True, gc=False):
 class Pace(Struct, frozen=True, gc=False):
     """Samples of a rank over several steps."""
 
-    samples: int
-    waits: int
+    samples: Annotated[int, Meta(ge=1, le=10**9)]
+    waits: Annotated[int, Meta(ge=0, le=10**9)]
     lines: tuple[tuple[Frame, int], ...] = ()
     """Where it was most often when it did not wait."""
     joined_early: bool = False
@@ -168,12 +190,12 @@ class Pace(Struct, frozen=True, gc=False):
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):
-    age_seconds: float = 0
+    age_seconds: Amount = 0
     """Since the exception or the exit call, or else since the process ended."""
     gone: bool = False
-    code: int | None = None
+    code: ExitCode | None = None
     """Negative for a signal, and None where nobody could tell."""
-    error: str = ""
+    error: Text = ""
     frames: Stack = ()
     last_seen: Frame | None = None
     """Where it was shortly before, if it ended without a word."""
@@ -190,54 +212,54 @@ class Process(Struct, frozen=True, omit_defaults=True):
     rank: RankNumber
     world_size: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
     phase: Phase
-    groups: tuple[str, ...] = ()
-    recorded: tuple[str, ...] = ()
+    groups: tuple[Text, ...] = ()
+    recorded: tuple[Text, ...] = ()
     """The groups whose ops a Flight Recorder keeps."""
 
 
 class Line(Struct, frozen=True, array_like=True):
     """The latest of the lines of output that differ only in their numbers."""
 
-    text: str
-    age_seconds: float
+    text: Text
+    age_seconds: Amount
     count: int = 1
     pid: int = 0
     """The rank that printed it, where that is known."""
 
 
 class Gpu(Struct, frozen=True):
-    bus: str
-    name: str
+    bus: Text
+    name: Text
     pids: tuple[int, ...]
-    load: str
-    fault: str = ""
+    load: Text
+    fault: Text = ""
 
 
 class Hardware(Struct, frozen=True, omit_defaults=True):
     gpus: tuple[Gpu, ...] = ()
     kernel: tuple[Line, ...] = ()
     """What the kernel has logged of GPUs, memory and mounts since the job began."""
-    ports: tuple[str, ...] = ()
+    ports: tuple[Text, ...] = ()
     """InfiniBand ports that have failed since then."""
-    unseen: tuple[str, ...] = ()
+    unseen: tuple[Text, ...] = ()
 
 
 class Launch(Struct, frozen=True, omit_defaults=True):
     """A launcher's arguments, as far as they say how the nodes find each other."""
 
-    nodes: int = 0
+    nodes: Count = 0
     elastic: bool = False
     node_rank: int | None = None
     ranks_per_node: int = 0
-    master: str = ""
+    master: Text = ""
 
 
 class Startup(Struct, frozen=True, omit_defaults=True):
     """A node whose ranks have not joined yet."""
 
-    idle_seconds: float
-    master: str = ""
+    idle_seconds: Amount
+    master: Text = ""
     reach: Literal["", "connected", "listening", "unresolved", "refused", "filtered", "timeout"] = (
         ""
     )
-    detail: str = ""
+    detail: Text = ""

@@ -51,6 +51,8 @@ def _lines(situation: Situation, numbers: list[int]) -> Iterator[str]:
         yield f"{doer} {work_text(conduct.work)}" + (trail and f", at {trail}")
         return
     yield f"{subject} {agree(numbers, 'has', 'have')} been idle{situation.lasting(conduct.idle_seconds)}{at if conduct.reason != 'exit' else ''}"
+    if rank.process.phase == "left" and situation.graph.meetings:
+        yield f"rank {rank.number} has already destroyed its process group"
     if main is None:
         return
     whose = "its" if len(numbers) == 1 else f"rank {rank.number}'s"

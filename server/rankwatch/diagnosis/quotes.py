@@ -19,6 +19,7 @@ _RANK_TAG = re.compile(r"\[rank ?(\d+)\]", re.I)
 _NOISE = re.compile(
     r"torch/distributed/(run|elastic|launch)|torch\.distributed\.elastic|^(\[rank\d+\]:)?\s*(File \"|Traceback|[\W_]*$)"
     r"|hostname of the client socket cannot|Setting OMP_NUM_THREADS|^\[Gloo\] Rank \d+ is connected"
+    r"|^(time|host|rank|exitcode|error_file|traceback) +: |^(Root Cause|Failures:|\[\d+\]:$)| FAILED$"
 )
 
 

@@ -166,4 +166,4 @@ class Casebook:
             self._differs_since = None
             return None
         self._differs_since = self._differs_since or now
-        return "update" if now - self._differs_since >= CHANGE_SECONDS else None
+        return "update" if seen.final or now - self._differs_since >= CHANGE_SECONDS else None

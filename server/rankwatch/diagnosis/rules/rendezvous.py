@@ -235,11 +235,17 @@ def _group(situation: Situation, setups: list[Meeting]) -> Verdict | None:
     def describe(same: list[int]) -> Iterator[str]:
         op, stack = graph.ops[same[0]][0], situation.main_stack(same[0])
         members = f" for ranks {rank_list(ranks_in(op.runs))}" if op.runs else ""
-        count = f", with {made(same[0])} groups named so far" if made(same[0]) else ""
+        count = (
+            f", having begun {made(same[0])} group{'s' * (made(same[0]) > 1)}"
+            if made(same[0])
+            else ""
+        )
         yield f"{ranks_text(same)} {agree(same, 'is', 'are')} in {op.name}{members}{count}, at {places.trail(stack)}"
 
+    meetings = graph.behind(cycle, setups)
     sides = classes(
-        [*callers, *absent], lambda n: (made(n), graph.ops[n][0].name, graph.ops[n][0].runs)
+        sorted(n for m in meetings for n in m.waiters),
+        lambda n: (made(n), graph.ops[n][0].name, graph.ops[n][0].runs),
     )
     clear = len(sides) > 1 and len(sides[0]) < len(sides[-1])
     culprits = sides[0] if clear else absent
@@ -255,7 +261,7 @@ def _group(situation: Situation, setups: list[Meeting]) -> Verdict | None:
         by_class(sides, describe),
         "Every rank must call new_group for every group, in the same order and with the same members, even for groups that it is not in.",
         "code",
-        meetings=graph.behind(cycle, setups),
+        meetings=meetings,
         site=site,
         chain=False,
     )

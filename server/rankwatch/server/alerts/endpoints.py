@@ -60,7 +60,8 @@ def parse_endpoint(text: str) -> Endpoint:
         if not set([values] if name == "format" else values.split(",")) <= set(choices):
             raise ValueError(f"the {name} of {host} must be one of {', '.join(choices)}")
     usual = next(
-        (kind for known, kind in _HOSTS.items() if f".{host}".endswith(f".{known}")), "standard"
+        (kind for known, kind in _HOSTS.items() if f".{parts.hostname}".endswith(f".{known}")),
+        "standard",
     )
     kind = options.get("format", usual)
     if kind == "pagerduty" and not options.get("key"):

@@ -2,9 +2,9 @@
 
 import re
 from typing import Annotated
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 
-from fastapi import APIRouter, Form, Query, Request, Response
+from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from rankwatch.server.access import SESSION_SECONDS, Gate, refuse_other_sites
@@ -12,6 +12,7 @@ from rankwatch.server.pages.rendering import HEADERS, render
 from rankwatch.server.records import Token
 
 router = APIRouter()
+MAX_FORM_BYTES = 8192
 
 
 def go_to(request: Request, path: str, **query: str) -> RedirectResponse:
@@ -52,14 +53,17 @@ async def by_link(
 
 
 @router.post("/login")
-async def by_token(
-    request: Request,
-    token: Annotated[str, Form()] = "",
-    path: Annotated[str, Form(alias="next")] = "/",
-) -> Response:
+async def by_token(request: Request) -> Response:
+    """This is the only request with a body, and anybody may make it."""
+    length = request.headers.get("content-length", "")
+    if not length.isdecimal() or int(length[:12]) > MAX_FORM_BYTES:
+        raise HTTPException(413, f"A login takes at most {MAX_FORM_BYTES} bytes.")
     refuse_other_sites(request)
-    known = await request.app.state.gate.by_secret(token.strip())
-    return _admit(request, known, path, "That is not a read or admin token of this server.")
+    form = dict(parse_qsl((await request.body()).decode(errors="replace")))
+    known = await request.app.state.gate.by_secret(form.get("token", "").strip())
+    return _admit(
+        request, known, form.get("next", "/"), "That is not a read or admin token of this server."
+    )
 
 
 @router.post("/logout")

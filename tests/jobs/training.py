@@ -1,0 +1,38 @@
+"""What the test jobs share. They know nothing of rankwatch, and run on Python 3.8 and torch 1.12."""
+
+import ctypes
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+if os.environ.get("UNDUMPABLE"):
+    ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)
+
+
+def join(**options):
+    dist.init_process_group("gloo", **options)
+    train(10)
+    return dist.get_rank()
+
+
+def train(steps=10):
+    for _ in range(steps):
+        dist.all_reduce(torch.ones(8))
+        time.sleep(0.03)
+
+
+def compute(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        torch.randn(48, 48) @ torch.randn(48, 48)
+
+
+def shared_path(name):
+    return os.path.join(os.environ["TMPDIR"], name)
+
+
+def main(programs):
+    programs[sys.argv[1]]()

@@ -1,0 +1,87 @@
+"""Real gloo jobs that pause for good reasons, and must page nobody."""
+
+import signal
+import time
+
+import pytest
+
+from rig import STALL_AFTER, start_tasks, until
+
+PAUSES = [
+    "checkpoint evaluation",
+    "compilers upload",
+    "checkpoint_in_thread polled_child",
+    "slow_sample graph_replay",
+    "marker_file overlapped_ops",
+]
+
+
+def assert_ends_quietly(rig, server, name, tasks):
+    assert [task.wait(120) for task in tasks] == [0] * len(tasks), rig.output()
+    server.job(name, "finished")
+    assert server.incidents(name) == []
+
+
+@pytest.mark.parametrize("pauses", PAUSES)
+def test_pause_with_work(rig, server, name, pauses):
+    ranks = 3 if "marker_file" in pauses else 2
+    assert_ends_quietly(
+        rig, server, name, start_tasks(rig, server, name, f"healthy.py pauses {pauses}", ranks)
+    )
+
+
+@pytest.mark.parametrize("pause", ["uneven_pipeline", "early_joiner"])
+def test_rank_that_others_wait_for_by_design_is_no_straggler(rig, server, name, pause):
+    tasks = start_tasks(
+        rig, server, name, f"healthy.py pauses {pause}", env=lambda _: {"PAUSE_SECONDS": "28"}
+    )
+    assert_ends_quietly(rig, server, name, tasks)
+
+
+def test_slow_start(rig, server, name):
+    assert_ends_quietly(rig, server, name, start_tasks(rig, server, name, "healthy.py slow_start"))
+
+
+def test_rank_in_a_debugger_is_shown_and_pages_nobody(rig, server, name):
+    tasks = start_tasks(rig, server, name, "healthy.py debugger")
+    until(lambda: "rank 1 on node-1 is in a debugger" in server.job(name)["note"])
+    time.sleep(STALL_AFTER + 2)
+    tasks[1].stdin.write(b"continue\n")
+    tasks[1].stdin.flush()
+    assert_ends_quietly(rig, server, name, tasks)
+
+
+def test_preempted_job_is_cancelled(rig, server, name):
+    tasks = start_tasks(rig, server, name, "healthy.py preemptible")
+    server.job(name, "running")
+    for task in tasks:
+        task.terminate()
+    server.job(name, "cancelled")
+    assert server.incidents(name) == []
+
+
+def test_suspended_job_is_not_lost(rig, server, name):
+    tasks = start_tasks(rig, server, name, "hangs.py on_cue")
+    server.job(name, "running")
+    rig.send(signal.SIGTSTP)
+    server.job(name, "suspended")
+    rig.send(signal.SIGSTOP)
+    time.sleep(STALL_AFTER + 3)
+    assert server.job(name)["state"] == "suspended"
+    rig.send(signal.SIGCONT)
+    server.job(name, "running")
+    (rig.folder / "end").touch()
+    assert_ends_quietly(rig, server, name, tasks)
+
+
+def test_command_with_no_ranks(rig, server, name):
+    env = server.env | {"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}
+    sleep = "import time; time.sleep(3); raise SystemExit(3)"
+    assert (
+        rig.call(
+            "run", "--job", name, "--stall-after", "1", "python3", "-c", sleep, env=env
+        ).returncode
+        == 3
+    )
+    assert server.job(name, "failed")["exit_code"] == 3
+    assert server.incidents(name) == []

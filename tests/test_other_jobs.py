@@ -1,0 +1,221 @@
+"""Old torch, other launchers, refused ptrace, and jobs that `run` did not start."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from conftest import require
+from rig import (
+    JOB_PYTHON,
+    JOBS,
+    RANKWATCH,
+    STALL_AFTER,
+    free_port,
+    line_of,
+    run_command,
+    start_tasks,
+    text_of,
+    torchrun,
+    until,
+)
+from test_hangs import HANGS, STUCK_SAMPLE, assert_names
+
+LAUNCHED = JOBS / "launched.py"
+CULPRIT = line_of("launched.py", "culprit")[0]
+
+
+def environment(name):
+    """`make environments` builds these."""
+    python = Path(
+        os.environ.get("TEST_ENVIRONMENTS", ".environments"), name, "bin/python"
+    ).absolute()
+    return require(python.exists() and python, f"the environment {name}")
+
+
+@pytest.mark.parametrize("name_of_torch", ["torch-1.12", "torch-2.4"])
+@pytest.mark.parametrize(
+    "program", ["loader", "chain_of_groups", "other_op", "group_order", "raises"]
+)
+def test_torch_without_a_flight_recorder(rig, server, name, name_of_torch, program):
+    hang = HANGS[program]
+    launcher = [environment(name_of_torch), *torchrun(hang.ranks)[1:]]
+    rig.start([*run_command(name), *launcher, JOBS / "hangs.py", program], server.env)
+    assert_names(server.alert(name, rig=rig), program, hang._replace(says=hang.says[:1]))
+
+
+def frameworks(tool="python"):
+    return environment("frameworks").with_name(tool)
+
+
+LAUNCHERS = {
+    "c10d": lambda: [
+        *torchrun(2, "--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0"),
+        LAUNCHED,
+        "plain",
+    ],
+    "launch": lambda: [
+        JOB_PYTHON,
+        "-m",
+        "torch.distributed.launch",
+        *torchrun(2)[3:],
+        LAUNCHED,
+        "plain",
+    ],
+    "spawn": lambda: [JOB_PYTHON, LAUNCHED, "spawn"],
+    "fork": lambda: [JOB_PYTHON, LAUNCHED, "fork"],
+    "mpirun": lambda: [
+        require(shutil.which("mpirun"), "Open MPI"),
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "-n",
+        2,
+        JOB_PYTHON,
+        LAUNCHED,
+        "mpi",
+    ],
+    "lightning": lambda: [frameworks(), LAUNCHED, "lightning"],
+    "accelerate": lambda: [
+        frameworks("accelerate"),
+        "launch",
+        "--multi_gpu",
+        "--num_processes=2",
+        f"--main_process_port={free_port()}",
+        LAUNCHED,
+        "accelerate",
+    ],
+    "deepspeed": lambda: [
+        frameworks("deepspeed"),
+        "--num_accelerators=2",
+        f"--master_port={free_port()}",
+        LAUNCHED,
+        "deepspeed",
+    ],
+    "ray": lambda: [frameworks(), LAUNCHED, "ray"],
+}
+FRAMEWORK_SETTINGS = {
+    "DS_ACCELERATOR": "cpu",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_launcher(rig, server, name, launcher):
+    with tempfile.TemporaryDirectory() as short:  # Ray's sockets need a short path.
+        env = server.env | FRAMEWORK_SETTINGS | {"PORT": str(free_port()), "RAY_TMPDIR": short}
+        rig.start([*run_command(name, "--stall-after", "8"), *LAUNCHERS[launcher]()], env)
+        incident = server.alert(name, rig=rig)
+        rig.close()
+    assert (incident["kind"], incident["culprits"], incident["waiting"]) == ("blocked", [1], [0]), (
+        text_of(incident)
+    )
+    assert CULPRIT in text_of(incident)
+
+
+def test_nodes_whose_launcher_hides_in_a_script_are_one_job(rig, server, name):
+    port = free_port()
+    for node in 0, 1:
+        launcher = torchrun(1, "--nnodes=2", f"--node_rank={node}", f"--master_port={port}")
+        (rig.folder / f"{node}").mkdir()
+        (rig.folder / f"{node}/{name}.sh").write_text(
+            f"{' '.join(launcher)} {LAUNCHED} plain; true"
+        )
+        rig.start(
+            [
+                RANKWATCH,
+                "run",
+                "--node",
+                f"node-{node}",
+                "--stall-after",
+                STALL_AFTER,
+                "sh",
+                f"{node}/{name}.sh",
+            ],
+            server.env,
+        )
+    assert server.alert(f"{name}.sh")["culprit_nodes"] == ["node-1"]
+    assert server.job(f"{name}.sh")["node_count"] == 2
+
+
+@pytest.mark.parametrize("program", ["blocked", "gil", "loader"])
+def test_verdict_has_the_line_where_ptrace_is_refused(rig, server, name, program):
+    rig.start(
+        [
+            sys.executable,
+            JOBS / "without_ptrace.py",
+            *run_command(name),
+            *torchrun(2),
+            JOBS / "hangs.py",
+            program,
+        ],
+        server.env,
+    )
+    assert_names(
+        server.alert(name, rig=rig),
+        program,
+        HANGS[program]._replace(
+            says=("ptrace is refused", *[STUCK_SAMPLE] * (program == "loader"))
+        ),
+    )
+
+
+def attach(rig, pid):
+    done = rig.call("attach", "--json", str(pid))
+    return json.loads(done.stdout) if done.returncode < 2 else None
+
+
+@pytest.mark.parametrize(
+    "program", ["blocked", "loader", "gil", "stopped", "other_op", "send_cycle", "chain_of_groups"]
+)
+def test_attach_diagnoses_a_job_that_already_hangs(rig, program):
+    hang = HANGS[program]
+    launcher = rig.start([*torchrun(hang.ranks), JOBS / "hangs.py", program])
+    assert_names(
+        until(lambda: attach(rig, launcher.pid), explain=rig.output),
+        program,
+        hang._replace(says=()),
+    )
+
+
+@pytest.mark.parametrize("launcher", ["spawn", "lightning"])
+def test_attach_numbers_ranks_that_have_no_rank_variable(rig, launcher):
+    job = rig.start(LAUNCHERS[launcher](), {"PORT": str(free_port())})
+    incident = until(lambda: attach(rig, job.pid), explain=rig.output)
+    assert (incident["culprits"], incident["site"]) == ([1], CULPRIT)
+
+
+def test_attach_finds_no_fault_in_a_healthy_job(rig):
+    tasks = start_tasks(rig, None, "", "hangs.py on_cue", wrap=False)
+    until(lambda: b"advances" in rig.call("attach", str(tasks[0].pid)).stdout)
+    assert rig.call("attach", "--json", str(tasks[1].pid)).stdout == b"null\n"
+
+
+@pytest.mark.parametrize("with_probe", [True, False])
+def test_service_finds_a_job_that_run_did_not_start(rig, server, name, with_probe):
+    """In a namespace of its own, so that it sees no other test's jobs."""
+    require(os.geteuid() == 0, "root")
+    service = f"{RANKWATCH} agent --stall-after 6 --probe-dir probe & until [ -S probe/agent.sock ]; do sleep 0.1; done"
+    job = f"{f'PYTHONPATH={rig.folder}/probe' * with_probe} {' '.join(torchrun(2))} {JOBS}/hangs.py on_cue"
+    rig.start(
+        ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", f"{service}; {job}; wait"],
+        server.env | {"RANKWATCH_JOB": name},
+    )
+    server.job(name, "running")
+    time.sleep(8)
+    assert server.incidents(name) == []
+    (rig.folder / "hang").touch()
+    incident = server.alert(name, rig=rig)
+    assert_names(incident, "on_cue", HANGS["blocked"]._replace(says=()))
+    assert ("#" in incident["op"]) == with_probe
+    (rig.folder / "hang").unlink()
+    server.alert(name, "resolved")
+    (rig.folder / "end").touch()
+    until(lambda: server.job(name)["ended_at"])
+    assert len(server.incidents(name)) == 1
