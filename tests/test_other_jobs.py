@@ -101,7 +101,7 @@ LAUNCHERS = {
 FRAMEWORK_SETTINGS = {
     "DS_ACCELERATOR": "cpu",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    
     "HF_HUB_OFFLINE": "1",
 }
 
@@ -110,6 +110,7 @@ FRAMEWORK_SETTINGS = {
 def test_launcher(rig, server, name, launcher):
     with tempfile.TemporaryDirectory() as short:  # Ray's sockets need a short path.
         env = server.env | FRAMEWORK_SETTINGS | {"PORT": str(free_port()), "RAY_TMPDIR": short}
+        env |= {"HOME": short} if launcher == "ray" else {}
         rig.start([*run_command(name, "--stall-after", "8"), *LAUNCHERS[launcher]()], env)
         incident = server.alert(name, rig=rig)
         rig.close()

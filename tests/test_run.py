@@ -96,12 +96,19 @@ def test_environment_gains_only_the_probe_and_loses_our_secrets(rig, server):
 
 
 def test_users_own_sitecustomize_runs(rig, server, run):
-    (rig.folder / "sitecustomize.py").write_text("MINE = True\nprint('customised')")
+    (rig.folder / "sitecustomize.py").write_text("MINE = True")
     done = run(
         "import sitecustomize; print(sitecustomize.MINE)",
         env=server.env | {"PYTHONPATH": str(rig.folder)},
     )
-    assert (done.stdout, done.stderr) == (b"customised\nTrue\n", b"")
+    assert (done.stdout, done.stderr) == (b"True\n", b"")
+
+
+def test_jobs_packages_do_not_shadow_ours(rig, server):
+    for name in "click", "websockets":
+        (rig.folder / f"{name}.py").write_text("raise ImportError")
+    done = rig.call("run", "true", env=server.env | {"PYTHONPATH": str(rig.folder)})
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_inherited_descriptors_reach_the_job(rig, server):

@@ -18,7 +18,7 @@ from websockets.sync.client import connect
 from conftest import require
 from rankwatch.wire import messages
 from rankwatch.wire.messages import Exit, Hello, Report, Roster
-from rankwatch.wire.observations import Frame, Group, Inspection, Line, Process, Task
+from rankwatch.wire.observations import Frame, Inspection, Line, Process, Task
 from rankwatch.wire.passes import login_link, write_pass
 from rig import RANKWATCH, Server, free_port, start_tasks, until
 
@@ -197,16 +197,20 @@ def inspected(frames):
     return Report(inspections=(Inspection(1, 0, (Task(1, 1, "main", frames),)),))
 
 
+OVERSIZED_GROUP = {
+    "id": "g",
+    "name": "g",
+    "backend": "gloo",
+    "runs": [(0, 2**18, 1)] * 9,
+    "timeout_seconds": 1,
+}
 EXCESSES = {
     "size": (lambda: b"z" + zlib.compress(bytes(messages.MAX_MESSAGE_BYTES + 1)), "larger than"),
     "ranks": (
         lambda: Report(roster=Roster(0, (Process(1, 0, 2**21, "joined"),), ())),
         "world_size",
     ),
-    "group": (
-        lambda: Report(roster=Roster(0, (), (Group("g", "g", "gloo", ((0, 2**20, 1),) * 9, 1),))),
-        "members",
-    ),
+    "group": (lambda: Report(roster=Roster(0, (), (OVERSIZED_GROUP,))), "members"),
     "depth": (lambda: inspected((Frame("f", 1, "f"),) * 1000), "length <= 256"),
     "text": (lambda: Report(output=(Line("x" * 100_000, 0),)), "length <= "),
     "rate": (lambda: Report(), "reports a second"),

@@ -18,8 +18,8 @@ def is_refused(pid: int) -> bool:
     byte = ctypes.c_char()
     here, there = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1), (ctypes.c_size_t * 2)(0, 1)
     one = ctypes.c_ulong(1)
-    _libc.process_vm_readv(pid, here, one, there, one, ctypes.c_ulong(0))
-    return ctypes.get_errno() in (errno.EPERM, errno.EACCES, errno.ENOSYS)
+    failed = _libc.process_vm_readv(pid, here, one, there, one, ctypes.c_ulong(0)) < 0
+    return failed and ctypes.get_errno() in (errno.EPERM, errno.EACCES, errno.ENOSYS)
 
 
 def signal_probe(pid: int, tid: int) -> None:

@@ -106,6 +106,8 @@ class Inspector:
         if case.deadline is None:
             # A rank that is busy importing its libraries is not worth a look.
             wanted = rank.meter and (rank.identity.phase != "starting" or rank.seems_idle(now))
+            if rank.outsider and not (rank.outsider.reading or rank.outsider.trouble):
+                wanted = None
             if not case.dumps and not (wanted and now >= case.due_at):
                 return None
             self._ask(case, now)

@@ -16,7 +16,6 @@ GLOO_TIMEOUT_SECONDS = 1800.0
 MAX_SOURCE_BYTES = 4 << 20
 # A thread that is stuck in one call on gloo does not wake. One that returns to it each step does.
 WAKEUPS_OF_PROGRESS = 3
-_PLAIN = re.compile(r"None|\d+")
 
 
 def uses_gpu(pid: int) -> bool:
@@ -44,32 +43,18 @@ class Outsider:
         stack, now = main.stack() if main else (), time.monotonic()
         wakeups, on_gpu = procfs.wakeups(self.pid, self.pid), uses_gpu(self.pid)
         call = _call_in(stack)
-        restless = (
-            call is not None and not on_gpu and wakeups - self._wakeups >= WAKEUPS_OF_PROGRESS
-        )
+        first, tick = not self.tick.at, self.tick
+        moved = stack != self._stack and not first
+        restless = not first and not on_gpu and wakeups - self._wakeups >= WAKEUPS_OF_PROGRESS
         # Moving between lines is progress only if a call of torch.distributed is left or entered.
-        moved = stack != self._stack
-        changed = restless or (moved and (call is not None or _call_in(self._stack) is not None))
-        tick = self.tick
-        self.tick = Tick(
-            now,
-            tick.changes + changed,
-            now if changed else tick.changed_at,
-            now if moved else tick.moved_at,
-            (),
-            None,
-        )
-        if (
-            changed
-            or self.reading is None
-            or moved
-            or (call is not None and self.reading.call is None)
-        ):
-            names = _names_on_line(self.pid, stack)
-            op = None if call is None or changed else self._op(stack, call)
-            self.reading = Reading(
-                ASK_OPS.decode(), self.tick.changes, [], op, names, names, 0, "", 0, None
-            )
+        changed = (call is not None and (moved or restless)) or (moved and _call_in(self._stack) is not None)
+        changes = tick.changes + changed
+        if changed:
+            self.reading = None
+        elif self.reading is None or moved:
+            names, op = _names_on_line(self.pid, stack), None if call is None else self._op(stack, call)
+            self.reading = Reading(ASK_OPS.decode(), changes, [], op, names, names, 0, "", 0, None)
+        self.tick = Tick(now, changes, now if changed else tick.changed_at, now if moved else tick.moved_at, (), None)
         self._stack, self._wakeups, self.trouble = stack, wakeups, ""
         self._settle_identity(stack[call].function if call is not None else "", on_gpu)
 
@@ -90,25 +75,22 @@ class Outsider:
             return Op(name)
         if name in DDP_CALLS or name.endswith("backward"):
             return Op(DDP_CALLS.get(name, "all_reduce"), GROUP if name in DDP_CALLS else "")
-        arguments = self._arguments(name)
-        group = GROUP if arguments.get("group") == "None" else ""
-        if name not in P2P_CALLS:
-            return Op(name, group)
-        peer = arguments.get("src" if name.endswith("recv") else "dst", "")
-        return Op(name[-4:], GROUP, p2p=True, peer=int(peer) if peer.isdecimal() else None)
+        own, wrapper = self._arguments(index)
+        if name in P2P_CALLS:
+            peer = own.get("src" if name.endswith("recv") else "dst", "")
+            return Op(name[-4:], GROUP, p2p=True, peer=int(peer) if peer.isdecimal() else None)
+        # A call replaces `group=None` by the default group, but its wrapper still has what was passed.
+        passed = wrapper.get("args", "...") + wrapper.get("kwargs", "...")
+        is_default = own.get("group") == "None" or not ("ProcessGroup" in passed or "..." in passed)
+        return Op(name, GROUP if is_default else "")
 
-    def _arguments(self, function: str) -> dict[str, str]:
-        """Locals are read here alone, and only a peer's number leaves this function's caller."""
+    def _arguments(self, index: int) -> list[dict[str, str]]:
+        """The locals of a frame and of its caller. Of them, only a peer's number leaves the node."""
         with contextlib.suppress(spy.SpyError):
             main = spy.trainer(self.pid, spy.dump(self.pid, with_locals=True))
-            for frame in main.frames if main else ():
-                if frame.name == function:
-                    return {
-                        each.name: each.repr
-                        for each in frame.locals or ()
-                        if each.repr and _PLAIN.fullmatch(each.repr)
-                    }
-        return {}
+            if main and len(frames := main.frames[index : index + 2]) == 2:
+                return [{each.name: each.repr or "" for each in frame.locals or ()} for frame in frames]
+        return [{}, {}]
 
 
 def _call_in(stack: Stack) -> int | None:

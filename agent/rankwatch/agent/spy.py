@@ -10,6 +10,7 @@ from importlib import metadata
 import msgspec
 from msgspec import Struct
 
+from rankwatch.agent.inside_stacks import is_refused
 from rankwatch.probe.frames import MAX_FRAMES
 from rankwatch.wire.observations import MAX_TEXT_CHARS, Frame, Stack
 
@@ -83,6 +84,6 @@ def dump(pid: int, with_locals: bool = False) -> list[Thread]:
             raise SpyError(f"cannot run py-spy: {error.strerror}") from None
         except (msgspec.DecodeError, UnicodeDecodeError):
             reason = done.stderr.decode(errors="replace").strip().partition("\n")[0][:160]
-    if "permi" in reason.lower():
+    if is_refused(pid):
         raise SpyError("ptrace is refused; in a container, add the SYS_PTRACE capability")
     raise SpyError(f"py-spy failed: {reason.removeprefix('Error: ')}")

@@ -1,9 +1,14 @@
 """The `rankwatch` command."""
 
+import os
 import sys
 from importlib import import_module
 
-import click
+# PYTHONPATH is meant for the job, whose packages may be older than ours or for another Python.
+_THEIRS = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry}
+sys.path.sort(key=_THEIRS.__contains__)
+
+import click  # noqa: E402 - after the path is put right
 
 COMMANDS = {
     "run": "Run a training command, and watch it.",

@@ -20,8 +20,9 @@ _N = r"(\d{1,7})"
 _GROUP_TAG = re.compile(rf"\[(?:PG (?:ID \d+ PG GUID )?(\w+) ?(?:\((\w*)\))? )?Rank {_N}\]")
 _FRAME = re.compile(r'File "([^"]*)", line (\d{1,9}), in (\S+)')
 _EXCEPTION = re.compile(
-    r"(?:^|[\]):>] ?|\d: )(?:[a-z_]\w*\.)*([A-Z]\w*(?:Error|Exception|Interrupt|Iteration|Timeout|Exit|NotFound|Failed|Empty)|Exception)(: .*)?$"
+    r"(?:^|[\]:> ])(?:[a-z_]\w*\.)*([A-Z]\w*(?:Error|Exception|Interrupt|Iteration|Timeout|Exit|NotFound|Failed|Empty)|Exception)(: .*)?$"
 )
+_TASK_LABEL = re.compile(r"^ *\d+: ")
 _RECORDED_FRAME = re.compile(r"#\d+ (\S+) from (.*):(\d{1,9})")
 _LAUNCHERS_OWN = {
     "ChildFailedError",
@@ -203,7 +204,7 @@ def _traceback(facts: LogFacts, hit: Hit, _: re.Match[str]) -> None:
             continue
         if frame:
             frames.append(Frame(frame[1], int(frame[2]), frame[3]))
-        elif raised and frames:
+        elif raised and frames and "    " not in _TASK_LABEL.sub("", line[: raised.start(1)]):
             if raised[1] not in _LAUNCHERS_OWN:
                 raises[MAX_TRACEBACKS_EACH - 1 :] = [
                     Raise(

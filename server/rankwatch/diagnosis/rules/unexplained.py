@@ -30,7 +30,9 @@ def check(situation: Situation) -> Verdict | None:
     held = situation.held_seconds(meetings)
     # Another rule is biding its time, unless there is nobody and nothing that it could blame.
     clueless = bool(roots) and len(suspects) == len(roots)
-    clueless |= not (roots or graph.stuck or situation.closed_cycles or situation.free)
+    clueless |= not (
+        roots or graph.roots or graph.stuck or situation.closed_cycles or situation.free
+    )
     limit = situation.stall_limit(meetings) * (1 + GRACE_SHARE)
     if held < (
         limit if clueless or source == "files" else LAST_CALL_SHARE * situation.timeout(meetings)
