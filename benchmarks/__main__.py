@@ -9,7 +9,6 @@ from rig import Rig
 
 from benchmarks import after_the_fact, job_side, server_side, soak, verdicts
 
-
 TIMINGS = [*verdicts.ALL, *job_side.ALL, *server_side.ALL, *after_the_fact.ALL]
 BY_NAME = {benchmark.__name__: benchmark for benchmark in (*TIMINGS, *soak.ALL)}
 

@@ -1,4 +1,6 @@
-"""Plays JOBS synthetic jobs of RANKS ranks for SECONDS, and prints when the stall at STALL_AT struck."""
+"""Plays JOBS synthetic jobs of RANKS ranks for SECONDS, and prints when the stall at STALL_AT
+struck.
+"""
 
 import asyncio
 import gc
@@ -17,7 +19,9 @@ from rankwatch.wire.messages import Settings
 
 async def main(name, jobs, ranks, seconds, stall_at):
     fault = Fault("blocked", frozenset({ranks // 2}), stall_at) if stall_at else Fault()
-    players = [Player(plan_for(ranks), fault, name, Settings(5), lambda _: None) for _ in range(jobs)]
+    players = [
+        Player(plan_for(ranks), fault, name, Settings(5), lambda _: None) for _ in range(jobs)
+    ]
     server = os.environ["RANKWATCH_SERVER"], os.environ["RANKWATCH_TOKEN"]
     playing = asyncio.gather(*(player.play(*server, seconds) for player in players))
     track = players[0].timeline.tracks[ranks // 2]

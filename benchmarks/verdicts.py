@@ -5,14 +5,20 @@ import json
 import signal
 import time
 
-from benchmarks.measuring import HERE, PEERS, spread, timed
 from rig import RANKWATCH, Receiver, Server, free_port, torchrun, until
+
+from benchmarks.measuring import HERE, PEERS, spread, timed
 
 WORKLOADS = HERE / "workloads.py"
 
 
 def fault_time(rig):
-    return float(until(lambda: (rig.folder / "fault").exists() and (rig.folder / "fault").read_text(), explain=rig.output))
+    return float(
+        until(
+            lambda: (rig.folder / "fault").exists() and (rig.folder / "fault").read_text(),
+            explain=rig.output,
+        )
+    )
 
 
 def end_jobs(rig):
@@ -27,9 +33,16 @@ def fault_to_webhook(rig):
             delays = []
             for run in range(runs):
                 name = f"{kind}-{run}"
-                rig.start([RANKWATCH, "run", "--job", name, *torchrun(4), WORKLOADS, "fault", kind], server.env | {"BENCHMARK_JOB": "1"})
+                rig.start(
+                    [RANKWATCH, "run", "--job", name, *torchrun(4), WORKLOADS, "fault", kind],
+                    server.env | {"BENCHMARK_JOB": "1"},
+                )
                 assert 1 in server.alert(name)["culprits"]
-                arrived = next(at for _, _, body, at in receiver.requests if json.loads(body)["data"]["job_name"] == name)
+                arrived = next(
+                    at
+                    for _, _, body, at in receiver.requests
+                    if json.loads(body)["data"]["job_name"] == name
+                )
                 delays.append(arrived - fault_time(rig))
                 end_jobs(rig)
             yield f"{kind}, at default settings", spread(delays)
@@ -40,14 +53,33 @@ def ft_launcher(rig):
     if not (PEERS / "ft_launcher").exists():
         yield "ft_launcher", "not installed"
         return
-    options = ["--nproc-per-node=4", "--max-restarts=0", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-    launcher = rig.start([PEERS / "ft_launcher", *options, "--ft-rank-heartbeat-timeout=1", WORKLOADS, "fault", "mismatch", "ft"], {"BENCHMARK_JOB": "1"})
+    options = [
+        "--nproc-per-node=4",
+        "--max-restarts=0",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
+    ]
+    launcher = rig.start(
+        [
+            PEERS / "ft_launcher",
+            *options,
+            "--ft-rank-heartbeat-timeout=1",
+            WORKLOADS,
+            "fault",
+            "mismatch",
+            "ft",
+        ],
+        {"BENCHMARK_JOB": "1"},
+    )
     until(lambda: launcher.poll() is not None or (rig.folder / "fault").exists())
     if not (rig.folder / "fault").exists():
         yield "ft_launcher", f"does not run here: {rig.output().strip().splitlines()[-1][:120]}"
         return
     until(lambda: "Did not get subsequent heartbeat" in rig.output())
-    yield "mismatch to its log line, with the timeout lowered to 1 s", spread([time.time() - fault_time(rig)])
+    yield (
+        "mismatch to its log line, with the timeout lowered to 1 s",
+        spread([time.time() - fault_time(rig)]),
+    )
 
 
 def attach(rig):

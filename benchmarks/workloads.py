@@ -11,7 +11,11 @@ import torch.distributed as dist
 def fault():
     """Train for a while, note the time, and fail in the way that the command line names."""
     dist.init_process_group("gloo")
-    rank, kind, groups = dist.get_rank(), sys.argv[2], [dist.new_group([0, 1]), dist.new_group([0, 1])]
+    rank, kind, groups = (
+        dist.get_rank(),
+        sys.argv[2],
+        [dist.new_group([0, 1]), dist.new_group([0, 1])],
+    )
     beat = lambda: None  # noqa: E731 - replaced below
     if "ft" in sys.argv:
         from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient
@@ -38,7 +42,9 @@ def fault():
 
 
 def tiny_collectives():
-    """Prints the wall time of an op in microseconds, and the share of a core that other threads took."""
+    """Prints the wall time of an op in microseconds, and the share of a core that other threads
+    took.
+    """
     dist.init_process_group("gloo")
     tensor, ops = torch.ones(1), 0
     for _ in range(3000):
@@ -55,7 +61,10 @@ def _foreign_cpu():
     """CPU seconds of the threads that are neither the main one nor torch's."""
     total = 0
     for tid in os.listdir("/proc/self/task"):
-        with open(f"/proc/self/task/{tid}/comm") as name, open(f"/proc/self/task/{tid}/schedstat") as times:
+        with (
+            open(f"/proc/self/task/{tid}/comm") as name,
+            open(f"/proc/self/task/{tid}/schedstat") as times,
+        ):
             if int(tid) != os.getpid() and not name.read().startswith(("pt_", "gloo")):
                 total += int(times.read().split()[0]) / 1e9
     return total

@@ -10,7 +10,6 @@ from pathlib import Path
 import psycopg
 import pytest
 from hypothesis import settings
-
 from rig import Receiver, Rig, Server, free_port
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=200, database=None)

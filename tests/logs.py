@@ -11,31 +11,39 @@ def line(text):
 def timeout(rank, seq, op="ALLREDUCE", elements=1024, local=None, prefix=True):
     tag = f"[rank{rank}]:" if prefix else ""
     return line(
-        f"{tag}[E102 10:00:00.123 ProcessGroupNCCL.cpp:600] [Rank {rank if local is None else local}] "
-        f"Watchdog caught collective operation timeout: WorkNCCL(SeqNum={seq}, OpType={op}, NumelIn={elements}, "
+        f"{tag}[E102 10:00:00.123 ProcessGroupNCCL.cpp:600] [Rank "
+        f"{rank if local is None else local}] "
+        f"Watchdog caught collective operation timeout: WorkNCCL(SeqNum={seq}, OpType={op}, "
+        f"NumelIn={elements}, "
         f"NumelOut={elements}, Timeout(ms)=600000) ran for 600021 milliseconds before timing out."
     )
 
 
 def group_of(rank, group, local, seq):
     return line(
-        f"[rank{rank}]:[E102 10:00:00.124 ProcessGroupNCCL.cpp:700] [PG ID 2 PG GUID {group} Rank {local}]  failure detected "
-        f"by watchdog at work sequence id: {seq} PG status: last enqueued work: {seq}, last completed work: {seq - 1}"
+        f"[rank{rank}]:[E102 10:00:00.124 ProcessGroupNCCL.cpp:700] [PG ID 2 PG GUID "
+        f"{group} Rank {local}]  failure detected "
+        f"by watchdog at work sequence id: {seq} PG status: last enqueued work: {seq}, last "
+        f"completed work: {seq - 1}"
     )
 
 
 def dump_signal(rank, enqueued, completed):
     return line(
-        f"[rank{rank}]:[E102 10:00:01.000 ProcessGroupNCCL.cpp:800] [PG ID 0 PG GUID 0(default_pg) Rank {rank}] Received a dump "
-        f"signal due to a collective timeout from  rank 1 and we will try our best to dump the debug info. Last enqueued NCCL "
-        f"work: {enqueued}, last completed NCCL work: {completed}.This is most likely caused by incorrect usages"
+        f"[rank{rank}]:[E102 10:00:01.000 ProcessGroupNCCL.cpp:800] [PG ID 0 PG GUID "
+        f"0(default_pg) Rank {rank}] Received a dump "
+        "signal due to a collective timeout from  rank 1 and we will try our best to dump "
+        "the debug info. Last enqueued NCCL "
+        f"work: {enqueued}, last completed NCCL work: {completed}.This is most likely "
+        "caused by incorrect usages"
     )
 
 
 def traceback(rank, file, number, error):
     tag = "" if rank is None else f"[rank{rank}]: "
     return line(
-        f'{tag}Traceback (most recent call last):\n{tag}  File "/job/{file}", line {number}, in main\n{tag}    step()\n{tag}{error}'
+        f'{tag}Traceback (most recent call last):\n{tag}  File "/job/{file}", line '
+        f"{number}, in main\n{tag}    step()\n{tag}{error}"
     )
 
 
@@ -43,17 +51,31 @@ def table(*failures):
     """torchrun's summary, from (rank, exit code). The first is its root cause."""
 
     def entry(rank, code):
-        return f"[{rank}]:\n  time      : 2027-01-02_10:00:02\n  host      : host-a\n  rank      : {rank} (local_rank: {rank})\n  exitcode  : {code} (pid: 70{rank})\n  error_file: <N/A>\n"
+        return (
+            f"[{rank}]:\n  time      : 2027-01-02_10:00:02\n  host      : host-a\n  rank      : "
+            f"{rank} (local_rank: {rank})\n  exitcode  : {code} (pid: 70{rank})\n  error_file: "
+            "<N/A>\n"
+        )
 
     others = "".join(entry(*failure) for failure in failures[1:])
     return line(
-        f"train.py FAILED\n-----\nFailures:\n{others}-----\nRoot Cause (first observed failure):\n{entry(*failures[0])}====="
+        f"train.py FAILED\n-----\nFailures:\n{others}-----\nRoot Cause (first observed "
+        f"failure):\n{entry(*failures[0])}====="
     )
 
 
-PEER_GONE = "RuntimeError: [/src/third_party/gloo/gloo/transport/tcp/pair.cc:500] Connection closed by peer [10.0.0.1]:4000"
-NO_IPV6 = "[W102 10:00:00.1 socket.cpp:700] [c10d] The IPv6 network addresses of (head, 29500) cannot be retrieved (gai error: -2 - Name or service not known)."
-UNREACHED = "[E102 10:10:00.1 socket.cpp:900] [c10d] The client socket has timed out after 600000ms while trying to connect to (head, 29500)."
+PEER_GONE = (
+    "RuntimeError: [/src/third_party/gloo/gloo/transport/tcp/pair.cc:500] Connection closed by "
+    "peer [10.0.0.1]:4000"
+)
+NO_IPV6 = (
+    "[W102 10:00:00.1 socket.cpp:700] [c10d] The IPv6 network addresses of (head, 29500) "
+    "cannot be retrieved (gai error: -2 - Name or service not known)."
+)
+UNREACHED = (
+    "[E102 10:10:00.1 socket.cpp:900] [c10d] The client socket has timed out after 600000ms "
+    "while trying to connect to (head, 29500)."
+)
 STEPS = "step 100 loss 2.5\n" * 400
 
 # Each log's kind, its culprits, and something that the verdict must say.
@@ -119,13 +141,16 @@ CASES = {
     ),
     "first_slurm_task": (
         line(
-            "srun: error: host-b: task 9: Exited with exit code 2\nslurmstepd: error: *** STEP 7.0 ON host-a CANCELLED AT 2027-01-02T10:00:00 ***\nsrun: error: host-a: tasks 0-7: Killed"
+            "srun: error: host-b: task 9: Exited with exit code 2\nslurmstepd: error: *** "
+            "STEP 7.0 ON host-a CANCELLED AT 2027-01-02T10:00:00 ***\nsrun: error: host-a: "
+            "tasks 0-7: Killed"
         ),
         ("crashed", [9], "host-b"),
     ),
     "mpirun": (
         line(
-            "mpirun noticed that process rank 3 with PID 0 on node host-c exited on signal 11 (Segmentation fault)."
+            "mpirun noticed that process rank 3 with PID 0 on node host-c exited on signal "
+            "11 (Segmentation fault)."
         ),
         ("crashed", [3], "SIGSEGV"),
     ),
@@ -137,7 +162,8 @@ CASES = {
     "unreached": (line(UNREACHED), ("rendezvous", [], "head:29500")),
     "too_few_joined": (
         line(
-            "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients. 3/4 clients joined."
+            "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for "
+            "clients. 3/4 clients joined."
         ),
         ("rendezvous", [], "3 of 4"),
     ),
@@ -147,7 +173,8 @@ CASES = {
     ),
     "time_limit": (
         line(
-            "slurmstepd: error: *** JOB 7 ON host-a CANCELLED AT 2027-01-02T10:00:00 DUE TO TIME LIMIT ***\nsrun: error: host-a: tasks 0-7: Killed"
+            "slurmstepd: error: *** JOB 7 ON host-a CANCELLED AT 2027-01-02T10:00:00 DUE "
+            "TO TIME LIMIT ***\nsrun: error: host-a: tasks 0-7: Killed"
         ),
         None,
     ),

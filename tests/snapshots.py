@@ -1,4 +1,7 @@
-"""A short way to write snapshots. Each rank has a node of its own, and has stood still for a minute."""
+"""A short way to write snapshots.
+
+Each rank has a node of its own, and has stood still for a minute.
+"""
 
 from msgspec.structs import replace
 

@@ -6,16 +6,16 @@ import socket
 
 import msgspec
 import pytest
+import records
 from hypothesis import given
 from hypothesis import strategies as st
+from rig import RANKWATCH, SECRET, Server, until
 from standardwebhooks import Webhook
 
-import records
 from rankwatch.server.alerts.endpoints import parse_endpoint
 from rankwatch.server.alerts.formats import FORMATTERS
 from rankwatch.server.records import utc_now
 from rankwatch.server.storage.outbox import Alert
-from rig import RANKWATCH, SECRET, Server, until
 
 NASTY = st.lists(
     st.sampled_from(

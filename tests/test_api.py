@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from conftest import require
 from rig import Receiver, Rig, Server, line_of, start_tasks, until
 

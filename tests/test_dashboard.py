@@ -6,14 +6,17 @@ import shutil
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
-from playwright.sync_api import expect, sync_playwright
-
 from conftest import require
-from rankwatch.wire.passes import login_link
+from playwright.sync_api import expect, sync_playwright
 from rig import RANKWATCH, Server, line_of, start_tasks
 
+from rankwatch.wire.passes import login_link
+
 CULPRIT = line_of("hangs.py", "culprit", "on_cue")[0]
-QUIET = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-proxy-server"
+QUIET = (
+    "--disable-background-networking --disable-component-update --disable-sync --disable-quic "
+    "--no-proxy-server"
+)
 expect.set_options(timeout=60_000)
 
 

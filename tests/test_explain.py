@@ -10,12 +10,12 @@ from pathlib import Path
 
 import msgspec
 import pytest
-
 from logs import CASES, STEPS, timeout
+from rig import start_tasks, text_of
+
 from rankwatch.diagnosis import known_messages
 from rankwatch.postmortem import scanning
 from rankwatch.postmortem.explanation import explain
-from rig import start_tasks, text_of
 
 SHARED = Path(__file__).parents[2] / "shared"
 needs_shared = pytest.mark.skipif(

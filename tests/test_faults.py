@@ -1,4 +1,7 @@
-"""Faults of the monitor itself. Each is visible, and none is taken for a healthy job or harms one."""
+"""Faults of the monitor itself.
+
+Each is visible, and none is taken for a healthy job or harms one.
+"""
 
 import contextlib
 import os
@@ -11,7 +14,6 @@ import sys
 import time
 
 import pytest
-
 from conftest import require
 from rig import (
     JOB_PYTHON,
@@ -199,7 +201,10 @@ def test_clocks_that_differ_by_an_hour_change_nothing(rig, server, name):
 
 
 def test_cut_network_between_nodes(rig):
-    """All three hosts are namespaces of this test. The rule cuts the ranks' traffic and not the agents'."""
+    """All three hosts are namespaces of this test.
+
+    The rule cuts the ranks' traffic and not the agents'.
+    """
     require(shutil.which("nft") and os.geteuid() == 0, "nftables, as root,")
     hosts = [f"rw-{rig.tag[:6]}-{index}" for index in range(2)]
 
@@ -244,7 +249,10 @@ def test_cut_network_between_nodes(rig):
             ).stdout.decode()
 
         until(lambda: "running" in status(), explain=rig.output)
-        rules = "table inet cut {\n chain in {\n type filter hook input priority 0; iif wire tcp sport != 7430 drop;\n }\n}\n"
+        rules = (
+            "table inet cut {\n chain in {\n type filter hook input priority 0; iif wire tcp "
+            "sport != 7430 drop;\n }\n}\n"
+        )
         subprocess.run(on(1, "nft -f -"), input=rules.encode(), check=True)
         until(lambda: "stalled" in status())
         assert "all entered all_reduce" in status() or "never finishes all_reduce" in status(), (

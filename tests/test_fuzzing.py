@@ -12,8 +12,10 @@ from pathlib import Path
 import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
-
 from logs import ALL_LINES
+from rig import Server
+from test_explain import entry
+
 from rankwatch.diagnosis.diagnose import diagnose
 from rankwatch.postmortem.dump_files import read_trace
 from rankwatch.postmortem.log_facts import LogFacts, read_log
@@ -29,8 +31,6 @@ from rankwatch.simulation.plan import Plan
 from rankwatch.simulation.timeline import Timeline
 from rankwatch.wire import messages
 from rankwatch.wire.messages import Hello, Report, Settings, WireError
-from rig import Server
-from test_explain import entry
 
 ODD_VALUES = [
     None,
@@ -146,7 +146,10 @@ def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_schema(rig
         "incident_id": server.incidents("simulated")[0]["id"],
     }
     examples = "1000" if os.environ.get("TEST_PROFILE") == "long" else "15"
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    checks = (
+        "not_a_server_error,status_code_conformance,content_type_conformance,"
+        "response_schema_conformance"
+    )
     for parameters in {}, known:
         (rig.folder / "schemathesis.toml").write_text(
             "[parameters]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in parameters.items())

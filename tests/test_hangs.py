@@ -6,7 +6,6 @@ import subprocess
 from typing import NamedTuple
 
 import pytest
-
 from rig import JOBS, free_port, line_of, run_command, start_tasks, text_of, torchrun, until
 
 

@@ -4,7 +4,6 @@ import signal
 import time
 
 import pytest
-
 from rig import STALL_AFTER, start_tasks, until
 
 PAUSES = [

@@ -3,7 +3,6 @@
 import re
 
 import httpx
-
 from rig import JOBS, RANKWATCH, free_port, run_command, torchrun, until
 
 

@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import pytest
-
 from conftest import require
 from rig import (
     JOB_PYTHON,
@@ -101,7 +100,6 @@ LAUNCHERS = {
 FRAMEWORK_SETTINGS = {
     "DS_ACCELERATOR": "cpu",
     "RAY_USAGE_STATS_ENABLED": "0",
-    
     "HF_HUB_OFFLINE": "1",
 }
 
@@ -202,8 +200,14 @@ def test_attach_finds_no_fault_in_a_healthy_job(rig):
 def test_service_finds_a_job_that_run_did_not_start(rig, server, name, with_probe):
     """In a namespace of its own, so that it sees no other test's jobs."""
     require(os.geteuid() == 0, "root")
-    service = f"{RANKWATCH} agent --stall-after 6 --probe-dir probe & until [ -S probe/agent.sock ]; do sleep 0.1; done"
-    job = f"{f'PYTHONPATH={rig.folder}/probe' * with_probe} {' '.join(torchrun(2))} {JOBS}/hangs.py on_cue"
+    service = (
+        f"{RANKWATCH} agent --stall-after 6 --probe-dir probe & until [ -S probe/agent.sock ]; "
+        "do sleep 0.1; done"
+    )
+    job = (
+        f"{f'PYTHONPATH={rig.folder}/probe' * with_probe} {' '.join(torchrun(2))} "
+        f"{JOBS}/hangs.py on_cue"
+    )
     rig.start(
         ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", f"{service}; {job}; wait"],
         server.env | {"RANKWATCH_JOB": name},

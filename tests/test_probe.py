@@ -10,13 +10,13 @@ import types
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rig import JOB_PYTHON, JOBS, RANKWATCH, until
+from test_explain import entry
 
 from rankwatch.probe import recorder
 from rankwatch.probe.entries import ops_of
 from rankwatch.probe.groups import runs_of
 from rankwatch.wire.observations import ranks_in
-from rig import JOB_PYTHON, JOBS, RANKWATCH, until
-from test_explain import entry
 
 SHORT_JOBS = ["ends", "raises", "exits", "forks", "loads", "compiles", "starts_again"]
 
@@ -44,7 +44,10 @@ def test_job_that_advances_at_its_usual_pace_is_never_asked_for_entries(rig, ser
 
 
 def test_probe_is_loaded_only_with_torch(rig, server):
-    script = "import os, sys; print(len(os.listdir('/proc/self/task')), '_rankwatch_probe' in sys.modules)"
+    script = (
+        "import os, sys; print(len(os.listdir('/proc/self/task')), '_rankwatch_probe' in "
+        "sys.modules)"
+    )
     assert (
         subprocess.check_output(
             [RANKWATCH, "run", sys.executable, "-c", script], env=rig.environment | server.env

@@ -7,7 +7,6 @@ import subprocess
 
 import httpx
 import pytest
-
 from conftest import require
 from rig import Server, free_port, start_tasks, until
 from test_faults import recover_and_finish

@@ -1,10 +1,6 @@
 """The rules on snapshots that gloo cannot stage. Each table is one kind."""
 
 import pytest
-
-from rankwatch.diagnosis.diagnose import diagnose
-from rankwatch.diagnosis.snapshot import Pause
-from rankwatch.wire.observations import Frame, Gpu, Hardware, Line, Op, Raised
 from snapshots import (
     NOW,
     PID,
@@ -19,6 +15,10 @@ from snapshots import (
     transfer,
     works,
 )
+
+from rankwatch.diagnosis.diagnose import diagnose
+from rankwatch.diagnosis.snapshot import Pause
+from rankwatch.wire.observations import Frame, Gpu, Hardware, Line, Op, Raised
 
 PAIRS = {"a": [0, 1], "b": [0, 1]}
 PEER_GONE = "DistBackendError: NCCL error: ncclRemoteError"

@@ -12,7 +12,6 @@ import termios
 import time
 
 import pytest
-
 from rig import RANKWATCH, Server, free_port, until
 
 CATCH = """
@@ -34,7 +33,8 @@ def run(rig, server):
 def test_streams_arrive_byte_for_byte(run):
     data = random.Random(1).randbytes(5 << 20)
     done = run(
-        "import sys; d = sys.stdin.buffer.read(); sys.stdout.buffer.write(d); sys.stderr.buffer.write(d[::-1])",
+        "import sys; d = sys.stdin.buffer.read(); sys.stdout.buffer.write(d); "
+        "sys.stderr.buffer.write(d[::-1])",
         stdin=data,
     )
     assert (done.stdout, done.stderr) == (data, data[::-1])
@@ -223,7 +223,9 @@ def test_terminal_is_still_a_terminal(rig, terminal):
     start_in(
         terminal,
         rig,
-        "import os\nprint([os.isatty(n) for n in range(3)], os.get_terminal_size(2).columns)\nprint('10%\\r99%')\ninput()\nprint('now', os.get_terminal_size(1).columns)",
+        "import os\nprint([os.isatty(n) for n in range(3)], "
+        "os.get_terminal_size(2).columns)\nprint('10%\\r99%')\ninput()\nprint('now', "
+        "os.get_terminal_size(1).columns)",
     )
     terminal.expect(b"[True, True, True] 111\r\n10%\r99%\r\n")
     termios.tcsetwinsize(terminal.master, (30, 77))

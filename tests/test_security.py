@@ -12,20 +12,23 @@ from pathlib import Path
 
 import httpx
 import pytest
+from conftest import require
+from rig import RANKWATCH, Server, free_port, start_tasks, until
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from conftest import require
 from rankwatch.wire import messages
 from rankwatch.wire.messages import Exit, Hello, Report, Roster
 from rankwatch.wire.observations import Frame, Inspection, Line, Process, Task
 from rankwatch.wire.passes import login_link, write_pass
-from rig import RANKWATCH, Server, free_port, start_tasks, until
 
 
 def certificate(folder):
     cert, key = folder / "cert.pem", folder / "key.pem"
-    options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    options = (
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext "
+        "subjectAltName=IP:127.0.0.1"
+    )
     subprocess.run(
         ["openssl", *options.split(), "-keyout", key, "-out", cert], check=True, capture_output=True
     )

@@ -3,11 +3,11 @@
 from datetime import timedelta
 
 import pytest
+import records
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import func, select, text
 
-import records
 from rankwatch.server import scribe
 from rankwatch.server.alerts.endpoints import parse_endpoint
 from rankwatch.server.records import Dump, Rank, new_id, utc_now

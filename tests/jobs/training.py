@@ -1,4 +1,7 @@
-"""What the test jobs share. They know nothing of rankwatch, and run on Python 3.8 and torch 1.12."""
+"""What the test jobs share.
+
+They know nothing of rankwatch, and run on Python 3.8 and torch 1.12.
+"""
 
 import ctypes
 import os

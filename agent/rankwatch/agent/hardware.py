@@ -170,7 +170,8 @@ class HardwareWatch:
             self.gpus = read_gpus(self.gpus)
         except (OSError, subprocess.TimeoutExpired):
             self._unseen["gpus"] = (
-                f"the GPUs' state (nvidia-smi gave no answer in {DEADLINE_SECONDS:.0f} s, so the driver may be hung)"
+                f"the GPUs' state (nvidia-smi gave no answer in {DEADLINE_SECONDS:.0f} s, "
+                "so the driver may be hung)"
             )
             return
         self._unseen.pop("gpus", None)

@@ -14,7 +14,10 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def is_refused(pid: int) -> bool:
-    """Read one byte at address 0, as py-spy would. With permission, that is merely a bad address."""
+    """Read one byte at address 0, as py-spy would.
+
+    With permission, that is merely a bad address.
+    """
     byte = ctypes.c_char()
     here, there = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1), (ctypes.c_size_t * 2)(0, 1)
     one = ctypes.c_ulong(1)

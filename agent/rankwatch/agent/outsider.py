@@ -47,14 +47,26 @@ class Outsider:
         moved = stack != self._stack and not first
         restless = not first and not on_gpu and wakeups - self._wakeups >= WAKEUPS_OF_PROGRESS
         # Moving between lines is progress only if a call of torch.distributed is left or entered.
-        changed = (call is not None and (moved or restless)) or (moved and _call_in(self._stack) is not None)
+        changed = (call is not None and (moved or restless)) or (
+            moved and _call_in(self._stack) is not None
+        )
         changes = tick.changes + changed
         if changed:
             self.reading = None
         elif self.reading is None or moved:
-            names, op = _names_on_line(self.pid, stack), None if call is None else self._op(stack, call)
+            names, op = (
+                _names_on_line(self.pid, stack),
+                None if call is None else self._op(stack, call),
+            )
             self.reading = Reading(ASK_OPS.decode(), changes, [], op, names, names, 0, "", 0, None)
-        self.tick = Tick(now, changes, now if changed else tick.changed_at, now if moved else tick.moved_at, (), None)
+        self.tick = Tick(
+            now,
+            changes,
+            now if changed else tick.changed_at,
+            now if moved else tick.moved_at,
+            (),
+            None,
+        )
         self._stack, self._wakeups, self.trouble = stack, wakeups, ""
         self._settle_identity(stack[call].function if call is not None else "", on_gpu)
 
@@ -79,17 +91,23 @@ class Outsider:
         if name in P2P_CALLS:
             peer = own.get("src" if name.endswith("recv") else "dst", "")
             return Op(name[-4:], GROUP, p2p=True, peer=int(peer) if peer.isdecimal() else None)
-        # A call replaces `group=None` by the default group, but its wrapper still has what was passed.
+        # A call replaces `group=None` by the default group, but its wrapper still has what was
+        # passed.
         passed = wrapper.get("args", "...") + wrapper.get("kwargs", "...")
         is_default = own.get("group") == "None" or not ("ProcessGroup" in passed or "..." in passed)
         return Op(name, GROUP if is_default else "")
 
     def _arguments(self, index: int) -> list[dict[str, str]]:
-        """The locals of a frame and of its caller. Of them, only a peer's number leaves the node."""
+        """The locals of a frame and of its caller.
+
+        Of them, only a peer's number leaves the node.
+        """
         with contextlib.suppress(spy.SpyError):
             main = spy.trainer(self.pid, spy.dump(self.pid, with_locals=True))
             if main and len(frames := main.frames[index : index + 2]) == 2:
-                return [{each.name: each.repr or "" for each in frame.locals or ()} for frame in frames]
+                return [
+                    {each.name: each.repr or "" for each in frame.locals or ()} for frame in frames
+                ]
         return [{}, {}]
 
 
@@ -110,7 +128,9 @@ def _has_backend_threads(pid: int) -> bool:
 
 
 def _names_on_line(pid: int, stack: Stack) -> tuple[str, ...]:
-    """The attributes and their owners on a line of source, as in `loss.item()`, without its literals."""
+    """The attributes and their owners on a line of source, as in `loss.item()`, without its
+    literals.
+    """
     if not stack:
         return ()
     base = "root" if stack[0].file.startswith("/") else "cwd"

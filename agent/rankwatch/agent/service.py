@@ -27,7 +27,8 @@ PATIENCE_SECONDS = 3600.0
 log = logging.getLogger(__name__)
 
 Connect = Callable[[int, str, Callable[[], None]], Uplink]
-"""Makes the uplink of a job, given its first process, its master's address, and a way to wake it."""
+"""Makes the uplink of a job, given its first process, its master's address, and a way to wake it.
+"""
 
 
 class _WatchedJob:
@@ -99,7 +100,10 @@ class Service:
         )
 
     def _hear(self, link: ProbeLink) -> None:
-        """A probe is a stranger until it says that it is a rank. It speaks for its own pid alone."""
+        """A probe is a stranger until it says that it is a rank.
+
+        It speaks for its own pid alone.
+        """
         link.receive()
         if link.closed or link.identity:
             self._selector.unregister(link.socket)

@@ -41,7 +41,10 @@ class Job:
     """Lines of `signal N`, of `closed N` for a stream's source, and last `exit N`."""
 
     def detach(self) -> bool:
-        """Let `run` end now. This returns True in a copy of the process that holds none of its files."""
+        """Let `run` end now.
+
+        This returns True in a copy of the process that holds none of its files.
+        """
         if os.fork():
             return False
         os.setsid()

@@ -85,7 +85,10 @@ class Exit(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
-    """A heartbeat. Only `pulses`, `suspended` and `startup` are repeated when they are unchanged."""
+    """A heartbeat.
+
+    Only `pulses`, `suspended` and `startup` are repeated when they are unchanged.
+    """
 
     pulses: Annotated[tuple[Pulse, ...], Meta(max_length=MAX_RANKS_PER_AGENT)] = ()
     suspended: bool = False

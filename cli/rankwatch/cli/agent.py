@@ -72,7 +72,8 @@ def command(
             key = shared_key(master, environment)
         if " 127." in key or " localhost:" in key:
             key += f" {hello.node}"
-        # All users' jobs come under this agent's one token, and must not be able to join each other.
+        # All users' jobs come under this agent's one token, and must not be able to join each
+        # other.
         hello = replace(hello, job_key=f"{uid} {key}"[:1000])
         logging.info("watching %s (pid %d) of %s", hello.job, root, hello.owner)
         return Uplink(

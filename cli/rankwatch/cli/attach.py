@@ -83,7 +83,8 @@ def _choose(pid: int | None) -> Job:
     if not chosen:
         whose = "" if os.geteuid() == 0 else " of yours (another user's takes sudo)"
         raise click.ClickException(
-            f"no distributed PyTorch job{whose} {f'has pid {pid}' if pid else 'runs on this machine'}"
+            f"no distributed PyTorch job{whose} "
+            f"{f'has pid {pid}' if pid else 'runs on this machine'}"
         )
     return chosen[0]
 

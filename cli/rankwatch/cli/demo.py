@@ -70,7 +70,8 @@ def command(python: str, linger: float | None) -> None:
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }
     click.echo("Starting four ranks on the CPU. One will hang after 150 steps.")
-    # The script's folder has modules named like the standard library's, so it must not be on the path.
+    # The script's folder has modules named like the standard library's, so it must not be on the
+    # path.
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copy(script, f"{folder}/train.py")
         with subprocess.Popen(

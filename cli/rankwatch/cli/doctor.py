@@ -226,5 +226,6 @@ def _judge(python: str, child: subprocess.Popen[bytes]) -> Iterator[Check]:
             "ptrace",
             "note",
             str(error),
-            "Verdicts keep the culprit's line, but not what it waits on. On a host, set kernel.yama.ptrace_scope to 1 or 0.",
+            "Verdicts keep the culprit's line, but not what it waits on. On a host, set "
+            "kernel.yama.ptrace_scope to 1 or 0.",
         )

@@ -27,7 +27,8 @@ def command(as_json: bool, paths: tuple[Path, ...]) -> int:
     except InputError as error:
         raise click.ClickException(printable(str(error))) from None
     calm = [
-        "No sign of a hang or a crash. To catch the next one live, start the job with `rankwatch run`."
+        "No sign of a hang or a crash. To catch the next one live, start the job with "
+        "`rankwatch run`."
     ]
     printing.show(incident, printing.painted(incident) if incident else calm, as_json)
     return printing.FOUND_FAULT * bool(incident)

@@ -93,7 +93,9 @@ def watch_command(
         warnings.append(text)
 
     def find_job() -> None:
-        """A script hides its launcher's arguments, so its nodes may at first pass for separate jobs."""
+        """A script hides its launcher's arguments, so its nodes may at first pass for separate
+        jobs.
+        """
         nonlocal hello
         if (
             url

@@ -55,7 +55,10 @@ def by_class(
     for alike in found[:MAX_CLASSES]:
         yield from describe(alike)
     if rest := [number for alike in found[MAX_CLASSES:] for number in alike]:
-        yield f"{ranks_text(rest)} {agree(rest, 'is', 'are')} in {len(found) - MAX_CLASSES} further places"
+        yield (
+            f"{ranks_text(rest)} {agree(rest, 'is', 'are')} in {len(found) - MAX_CLASSES} "
+            "further places"
+        )
 
 
 def links_of(

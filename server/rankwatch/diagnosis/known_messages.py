@@ -34,10 +34,12 @@ TABLE = (
         "Drain the node. It needs a power cycle, and repair if this recurs.",
     ),
     Known(
-        r"Xid \([^)]*\): (?:13|31|43)\b|illegal memory access|device-side assert|misaligned address",
+        r"Xid \([^)]*\): (?:13|31|43)\b|illegal memory access|device-side assert|misaligned "
+        r"address",
         "code",
         "a GPU kernel faulted, most often on a bad index",
-        "Run again with CUDA_LAUNCH_BLOCKING=1 to find the kernel. If it follows the GPU, test that.",
+        "Run again with CUDA_LAUNCH_BLOCKING=1 to find the kernel. If it follows the GPU, "
+        "test that.",
     ),
     Known(
         r"uncorrectable (?:ECC|NVLink) error|Xid \([^)]*\): (?!45\b)\d+|unspecified launch failure"
@@ -53,13 +55,15 @@ TABLE = (
         "Lower the batch size or sequence length, or free the memory that another process holds.",
     ),
     Known(
-        r"ut of memory: Killed process|oom[-_]kill|task \d+: Out Of Memory|killed by signal: Killed",
+        r"ut of memory: Killed process|oom[-_]kill|task \d+: Out Of Memory|killed by "
+        r"signal: Killed",
         "environment",
         "the kernel killed a process because the host's memory ran out",
         "Give the job more memory, or use fewer DataLoader workers and less prefetching.",
     ),
     Known(
-        r"insufficient shared memory|killed by signal: Bus error|shared memory segment.{0,80}(?:fail|No space)",
+        r"insufficient shared memory|killed by signal: Bus error|shared memory "
+        r"segment.{0,80}(?:fail|No space)",
         "environment",
         "/dev/shm is too small",
         "Enlarge it: --shm-size in Docker, or a memory-backed emptyDir in Kubernetes.",
@@ -83,7 +87,8 @@ TABLE = (
         "Check that node's port and cable with ibstat, and the switch's log.",
     ),
     Known(
-        r"NET/IB ?: Got completion .{0,120}(?:error 12|status=12|RETRY_EXC_ERR)|NET/OFI Request .{0,40}error",
+        r"NET/IB ?: Got completion .{0,120}(?:error 12|status=12|RETRY_EXC_ERR)|NET/OFI "
+        r"Request .{0,40}error",
         "hardware",
         "the fabric gave up on reaching the peer that the line names",
         "Check that peer's host and link first. On a congested fabric, raise NCCL_IB_TIMEOUT.",
@@ -95,7 +100,8 @@ TABLE = (
         "Call torch.cuda.set_device with the local rank before the first collective.",
     ),
     Known(
-        r"socketPollConnect.{0,80}(?:refused|No route)|socketStartConnect.{0,80}failed|connectFullMesh failed",
+        r"socketPollConnect.{0,80}(?:refused|No route)|socketStartConnect.{0,80}failed"
+        r"|connectFullMesh failed",
         "environment",
         "the ranks cannot connect to each other",
         "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that all nodes share.",
@@ -113,25 +119,33 @@ TABLE = (
         "End the earlier job that holds it, or choose another port.",
     ),
     Known(
-        r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives|DDP expects same model",
+        r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives|DDP "
+        r"expects same model",
         "code",
-        "the ranks passed different ops or sizes to one collective; the rank that says so need not be the odd one",
+        "the ranks passed different ops or sizes to one collective; the rank that says so "
+        "need not be the odd one",
         "Run again with TORCH_DISTRIBUTED_DEBUG=DETAIL, which prints each rank's op and shapes.",
         "mismatch",
     ),
     Known(
-        r"Connection (?:closed|reset) by (?:remote )?peer.{0,200}(?:gloo|remote worker)|gloo.{0,200}(?:Connection (?:closed|reset)|Broken pipe|Read error|Socket closed)"
-        r"|ncclRemoteError|remote process exit|Connection closed by remote peer|NCCL communicator was aborted(?!.*imeout)"
-        r"|DistNetworkError: (?!The client socket has timed out)|[Ff]ailed to recv, got 0 bytes|RendezvousConnectionError",
+        r"Connection (?:closed|reset) by (?:remote )?peer.{0,200}(?:gloo|remote worker)"
+        r"|gloo.{0,200}(?:Connection (?:closed|reset)|Broken pipe|Read error|Socket closed)"
+        r"|ncclRemoteError|remote process exit|Connection closed by remote peer|NCCL "
+        r"communicator was aborted(?!.*imeout)"
+        r"|DistNetworkError: (?!The client socket has timed out)|[Ff]ailed to recv, got 0 "
+        r"bytes|RendezvousConnectionError",
         "unknown",
         "a peer went away",
         _VICTIM,
         "peer_gone",
     ),
     Known(
-        r"collective operation timeout|timed out in blocking wait|Timed out waiting \d+ms|watchdog got stuck"
-        r"|dump signal|failed to pass monitoredBarrier|reached monitoredBarrier|wait timeout after \d+ms"
-        r"|Socket Timeout|waiting for clients|client socket has timed out|Timed out initializing process group"
+        r"collective operation timeout|timed out in blocking wait|Timed out waiting \d+ms"
+        r"|watchdog got stuck"
+        r"|dump signal|failed to pass monitoredBarrier|reached monitoredBarrier|wait "
+        r"timeout after \d+ms"
+        r"|Socket Timeout|waiting for clients|client socket has timed out|Timed out "
+        r"initializing process group"
         r"|Application timeout caused pair closure|RendezvousTimeoutError",
         "unknown",
         "this rank gave up waiting",
@@ -139,7 +153,8 @@ TABLE = (
         "timeout",
     ),
     Known(
-        r"death signal, shutting down workers|SignalException|^KeyboardInterrupt|DUE TO (?:TIME LIMIT|PREEMPTION|JOB REQUEUE)",
+        r"death signal, shutting down workers|SignalException|^KeyboardInterrupt|DUE TO "
+        r"(?:TIME LIMIT|PREEMPTION|JOB REQUEUE)",
         "unknown",
         "the job was told to stop",
         "",

@@ -50,7 +50,10 @@ def _lines(situation: Situation, numbers: list[int]) -> Iterator[str]:
         trail = places.trail(delegate.frames) if delegate else ""
         yield f"{doer} {work_text(conduct.work)}" + (trail and f", at {trail}")
         return
-    yield f"{subject} {agree(numbers, 'has', 'have')} been idle{situation.lasting(conduct.idle_seconds)}{at if conduct.reason != 'exit' else ''}"
+    yield (
+        f"{subject} {agree(numbers, 'has', 'have')} been "
+        f"idle{situation.lasting(conduct.idle_seconds)}{at if conduct.reason != 'exit' else ''}"
+    )
     if rank.process.phase == "left" and situation.graph.meetings:
         yield f"rank {rank.number} has already destroyed its process group"
     if main is None:
@@ -94,7 +97,8 @@ def next_step(situation: Situation, number: int) -> tuple[str, Suspect]:
     line = conduct.site or "that line"
     if situation.snapshot.source == "files":
         return (
-            f"Read the last output of rank {number}. Files do not show its line; under `rankwatch run` the verdict has it.",
+            f"Read the last output of rank {number}. Files do not show its line; under "
+            "`rankwatch run` the verdict has it.",
             "unknown",
         )
     if kind == "file":
@@ -111,9 +115,17 @@ def next_step(situation: Situation, number: int) -> tuple[str, Suspect]:
     if kind == "file_lock" or conduct.reason == "lock_file":
         return "If no process holds the lock, a killed one left it: delete the file.", "environment"
     advice = {
-        "loader": f"See why loading a sample stops at {line}. With DataLoader(timeout=...) it raises instead.",
-        "exit": "The script is done, so the job can be ended. Stop that thread, or make it a daemon.",
-        "gil": f"See why the native call at {line} does not return: `py-spy dump --native` shows its C frames.",
+        "loader": (
+            f"See why loading a sample stops at {line}. With DataLoader(timeout=...) it raises "
+            "instead."
+        ),
+        "exit": (
+            "The script is done, so the job can be ended. Stop that thread, or make it a daemon."
+        ),
+        "gil": (
+            f"See why the native call at {line} does not return: `py-spy dump --native` shows "
+            "its C frames."
+        ),
         "poll": f"See why the condition that {line} polls for never comes true.",
     }
     return advice.get(conduct.reason, f"See what {line} is waiting for."), "code"

@@ -17,9 +17,11 @@ _NUMBERS = re.compile(r"\d+")
 _RANK_TAG = re.compile(r"\[rank ?(\d+)\]", re.I)
 # The launcher's own chatter, and tracebacks, which the verdict has from the probe.
 _NOISE = re.compile(
-    r"torch/distributed/(run|elastic|launch)|torch\.distributed\.elastic|^(\[rank\d+\]:)?\s*(File \"|Traceback|[\W_]*$)"
+    r"torch/distributed/(run|elastic|launch)|torch\.distributed\.elastic"
+    r"|^(\[rank\d+\]:)?\s*(File \"|Traceback|[\W_]*$)"
     r"|hostname of the client socket cannot|Setting OMP_NUM_THREADS|^\[Gloo\] Rank \d+ is connected"
-    r"|^(time|host|rank|exitcode|error_file|traceback) +: |^(Root Cause|Failures:|\[\d+\]:$)| FAILED$"
+    r"|^(time|host|rank|exitcode|error_file|traceback) +: |^(Root Cause|Failures:|\[\d+\]:$)"
+    r"| FAILED$"
 )
 
 
@@ -54,7 +56,8 @@ def explanations(nodes: Sequence[Node]) -> list[tuple[str, Known, float]]:
                 )
     return [
         (
-            f"{names_text(name for name, _, _ in hits) or 'the job'} {shorten(hits[0][1], MAX_QUOTE_CHARS)} ({known.meaning})",
+            f"{names_text(name for name, _, _ in hits) or 'the job'} "
+            f"{shorten(hits[0][1], MAX_QUOTE_CHARS)} ({known.meaning})",
             known,
             max(at for _, _, at in hits),
         )

@@ -79,6 +79,7 @@ class Snapshot(Struct, frozen=True):
     resumed_at: float = float("-inf")
     """Time before this, when the job was suspended or nobody watched, does not count."""
     source: Literal["agents", "stacks", "files"] = "agents"
-    """A brief look at stacks does not show when a stall began, and files show no durations at all."""
+    """A brief look at stacks does not show when a stall began, and files show no durations at all.
+    """
     final: bool = False
     """Nothing more will be learnt, so a verdict that waits for evidence must be given now."""

@@ -20,7 +20,8 @@ _N = r"(\d{1,7})"
 _GROUP_TAG = re.compile(rf"\[(?:PG (?:ID \d+ PG GUID )?(\w+) ?(?:\((\w*)\))? )?Rank {_N}\]")
 _FRAME = re.compile(r'File "([^"]*)", line (\d{1,9}), in (\S+)')
 _EXCEPTION = re.compile(
-    r"(?:^|[\]:> ])(?:[a-z_]\w*\.)*([A-Z]\w*(?:Error|Exception|Interrupt|Iteration|Timeout|Exit|NotFound|Failed|Empty)|Exception)(: .*)?$"
+    r"(?:^|[\]:> ])(?:[a-z_]\w*\.)*([A-Z]\w*(?:Error|Exception|Interrupt|Iteration|Timeout"
+    r"|Exit|NotFound|Failed|Empty)|Exception)(: .*)?$"
 )
 _TASK_LABEL = re.compile(r"^ *\d+: ")
 _RECORDED_FRAME = re.compile(r"#\d+ (\S+) from (.*):(\d{1,9})")
@@ -118,7 +119,8 @@ def _tag(prefix: str) -> Tag:
 
 @_reads(
     "WorkNCCL(",
-    r"(?:SeqNum=(\d{1,18}), )?OpType=(\w+)(?:, NumelIn=(\d{1,18}), NumelOut=\d+)?.{0,80}?Timeout\(ms\)=(\d{1,12})\)\s+(?:ran for|timed out)",
+    r"(?:SeqNum=(\d{1,18}), )?OpType=(\w+)(?:, NumelIn=(\d{1,18}), "
+    r"NumelOut=\d+)?.{0,80}?Timeout\(ms\)=(\d{1,12})\)\s+(?:ran for|timed out)",
 )
 def _timeout(facts: LogFacts, hit: Hit, found: re.Match[str]) -> None:
     """One timeout is printed up to three times, and only some of them name the group."""

@@ -148,7 +148,10 @@ def _add_waits(sketch: Sketch, facts: LogFacts, ranks: dict[Timeout, int | None]
 
 
 def _add_bystanders(sketch: Sketch, facts: LogFacts, op: Op) -> None:
-    """Ranks that did not time out log the default group's counters. Only `enqueued` can be trusted."""
+    """Ranks that did not time out log the default group's counters.
+
+    Only `enqueued` can be trusted.
+    """
     for (speaker, local), (enqueued, _) in facts.counters.items():
         rank = local if speaker.rank is None else speaker.rank
         if rank is not None and rank not in sketch.ops and op.seq:

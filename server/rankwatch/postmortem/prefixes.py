@@ -10,7 +10,8 @@ _MPI_RANK = re.compile(r"\[\d+,(\d{1,7})\]<std(?:err|out)>:")
 _TASK = re.compile(r"^\s*(\d{1,7}): ")
 _LOCAL_RANK = re.compile(r"\[default(\d+)\]:")
 _HOST = re.compile(
-    r"^([A-Za-z][\w.-]*): \[rank|ip=([\d.]+)\)|\[pod/([\w.-]+)/|(?:^|\s)([A-Za-z][\w.-]*):\d+:\d+ \[\d+\]"
+    r"^([A-Za-z][\w.-]*): \[rank|ip=([\d.]+)\)|\[pod/([\w.-]+)/|(?:^"
+    r"|\s)([A-Za-z][\w.-]*):\d+:\d+ \[\d+\]"
 )
 
 

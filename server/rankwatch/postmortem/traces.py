@@ -47,7 +47,10 @@ def add_traces(sketch: Sketch, traces: Sequence[Trace]) -> None:
 
 
 def _reopen_timed_out(members: Members) -> None:
-    """An op that timed out is retired like one that finished. But none can without all its members."""
+    """An op that timed out is retired like one that finished.
+
+    But none can without all its members.
+    """
     lasts = [group.finished[-1] if group.finished else None for group in members.values()]
     if None in lasts:
         return

@@ -58,7 +58,8 @@ async def _converse(socket: WebSocket, monitor: Monitor, gate: Gate) -> None:
     theirs = socket.headers.get(messages.VERSION_HEADER, "none")
     if theirs != str(messages.VERSION):
         raise WireError(
-            f"it speaks wire version {messages.VERSION}, and this agent {theirs[:9]}; install the same rankwatch on both"
+            f"it speaks wire version {messages.VERSION}, and this agent {theirs[:9]}; "
+            "install the same rankwatch on both"
         )
     greeting = await asyncio.wait_for(_receive(socket), HELLO_SECONDS)
     hello = messages.UPWARD.decode(greeting)

@@ -73,7 +73,8 @@ def groups_of(ranks: list[Rank], start: int, limit: int) -> Page[GroupProgress]:
             names[counter.group] = counter.name
         if rank.culprit:
             troubled.update(counter.group for counter in rank.counters)
-    # Ranks that advance are sampled at different times, so a difference alone does not reorder them.
+    # Ranks that advance are sampled at different times, so a difference alone does not reorder
+    # them.
     stalled = any(rank.state == "waiting" for rank in ranks)
     order = sorted(
         by_group, key=lambda key: (key not in troubled, not (stalled and len(by_group[key]) > 1))

@@ -136,7 +136,10 @@ class Picture:
         return self.agents[hello.agent]
 
     def begins_attempt(self, agent: Agent, roster: Roster, now: float) -> bool:
-        """Whether these ranks replace others. Launchers' own restart counts differ between nodes."""
+        """Whether these ranks replace others.
+
+        Launchers' own restart counts differ between nodes.
+        """
         if agent.attempt != self.attempt:
             return False
         if agent.processes and roster.generation != agent.generation:

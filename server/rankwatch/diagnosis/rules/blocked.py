@@ -105,9 +105,11 @@ def _teardown(situation: Situation) -> Verdict | None:
         situation,
         "blocked",
         culprits,
-        f"{who(situation, culprits)} never {agree(culprits, 'returns', 'return')} from destroy_process_group",
+        f"{who(situation, culprits)} never {agree(culprits, 'returns', 'return')} from "
+        "destroy_process_group",
         portrait.describe(situation, culprits),
-        "Training is over, so the job can be ended once its checkpoint is safe. Delete CUDA graphs before destroying their groups.",
+        "Training is over, so the job can be ended once its checkpoint is safe. Delete "
+        "CUDA graphs before destroying their groups.",
         "code",
         site=situation.conduct(culprits[0]).site,
         op=stance.TEARDOWN_OP,

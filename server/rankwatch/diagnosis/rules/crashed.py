@@ -186,7 +186,8 @@ def _advice(ending: Ending, node: str) -> tuple[str, Suspect]:
         return (known.remedy, known.suspect) if known else (f"Fix the exception at {site}.", "code")
     if ending.code == -signal.SIGKILL:
         return (
-            f"SIGKILL most often comes from the out-of-memory killer: check `dmesg` on {node} and the job's memory limit.",
+            "SIGKILL most often comes from the out-of-memory killer: check `dmesg` on "
+            f"{node} and the job's memory limit.",
             "environment",
         )
     if ending.code in _STOP_CODES and not ending.frames:
@@ -202,7 +203,8 @@ def _advice(ending: Ending, node: str) -> tuple[str, Suspect]:
             "code",
         )
     return (
-        "This rank finished before the others. Give all ranks the same number of steps, and have them agree on when to stop.",
+        "This rank finished before the others. Give all ranks the same number of steps, "
+        "and have them agree on when to stop.",
         "code",
     )
 
@@ -214,7 +216,10 @@ def _aftermath(
         ending = endings[same[0]]
         said = f": {shorten(ending.error, 200)}" if ending.error and not culprits else ""
         op = _op_in(ending)
-        yield f"{ranks_text(same)} {'then ' if culprits else ''}failed{op and f' in {op}'} as {agree(same, 'a victim', 'victims')}: {how(ending)}{said}"
+        yield (
+            f"{ranks_text(same)} {'then ' if culprits else ''}failed{op and f' in {op}'} as "
+            f"{agree(same, 'a victim', 'victims')}: {how(ending)}{said}"
+        )
 
     victims = [rank.number for role in ("peer_gone", "timeout") for rank in roles[role]]
     yield from by_class(classes(victims, lambda n: _signature(endings[n])), describe)
@@ -237,8 +242,8 @@ def _verdict(
     ending = endings.get(first.number, Ending())
     alone = len(culprits) < situation.snapshot.world_size
     facts = [
-        f"rank {first.number}{f' (pid {first.process.pid})' if first.process.pid else ''} {how(ending)}"
-        + (", before any other rank ended" if alone else "")
+        f"rank {first.number}{f' (pid {first.process.pid})' if first.process.pid else ''} "
+        f"{how(ending)}" + (", before any other rank ended" if alone else "")
     ]
     if ending.error:
         facts.append(ending.error)
@@ -260,7 +265,10 @@ def _verdict(
     victims = [rank.number for rank in roles["peer_gone"] + roles["timeout"]]
     meetings = situation.graph.behind(culprits)
     advice, suspect = _advice(ending, first.node.name or "its node")
-    summary = f"{who(situation, culprits)} {how(ending).replace('was ', agree(culprits, 'was ', 'were '))}"
+    summary = (
+        f"{who(situation, culprits)} "
+        f"{how(ending).replace('was ', agree(culprits, 'was ', 'were '))}"
+    )
     return conclude(
         situation,
         "crashed",
@@ -317,7 +325,8 @@ def _without_cause(
         situation,
         "unexplained",
         [],
-        f"{who(situation, numbers)} lost contact with {agree(numbers, 'its', 'their')} peers, and no rank failed first",
+        f"{who(situation, numbers)} lost contact with {agree(numbers, 'its', 'their')} "
+        "peers, and no rank failed first",
         _aftermath(roles, endings, []),
         "Check the network between the nodes, and the ranks that did not complain.",
         "unknown",

@@ -33,7 +33,8 @@ def check(situation: Situation) -> Verdict | None:
         trail = places.trail(situation.main_stack(same[0]))
         awaited = {n for m in graph.meetings_of.get(same[0], ()) for n in m.absent}
         yield (
-            f"{ranks_text(same)} {agree(same, 'waits', 'wait')}{f' for {ranks_text(awaited)}' if awaited else ''} in {op_of(same[0])}"
+            f"{ranks_text(same)} {agree(same, 'waits', 'wait')}"
+            f"{f' for {ranks_text(awaited)}' if awaited else ''} in {op_of(same[0])}"
             + (trail and f", at {trail}")
         )
 
@@ -48,7 +49,8 @@ def check(situation: Situation) -> Verdict | None:
         situation,
         "deadlock",
         culprits,
-        f"{who(situation, culprits)}{f' and {ranks_text(rest)}' if rest else ''} wait for each other{site and f', at {site}'}",
+        f"{who(situation, culprits)}{f' and {ranks_text(rest)}' if rest else ''} wait for "
+        f"each other{site and f', at {site}'}",
         facts,
         "Let one side send while the other receives, or post both with batch_isend_irecv."
         if transfers

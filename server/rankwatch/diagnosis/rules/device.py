@@ -71,9 +71,11 @@ def _inferred(situation: Situation) -> Verdict | None:
         situation,
         "device",
         culprits,
-        f"{who(situation, culprits)} never {agree(culprits, 'finishes', 'finish')} {situation.op_text(first.op)}",
+        f"{who(situation, culprits)} never {agree(culprits, 'finishes', 'finish')} "
+        f"{situation.op_text(first.op)}",
         facts,
-        f"A kernel hangs or the GPU has failed. Look for Xid errors in `dmesg` on {nodes or 'its node'}, and restart without it.",
+        "A kernel hangs or the GPU has failed. Look for Xid errors in `dmesg` on "
+        f"{nodes or 'its node'}, and restart without it.",
         "hardware",
         meetings=[meeting for meeting in meetings if meeting.absent],
         op=situation.op_text(first.op),

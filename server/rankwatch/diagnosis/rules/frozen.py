@@ -35,20 +35,27 @@ def check(situation: Situation) -> Verdict | None:
     if first.pulse.state == "T":
         state = "stopped by a signal"
         facts = [
-            f"rank {first.number} (pid {first.process.pid}) has been stopped for {duration(seconds[first.number])}"
-            + (f" at {places.trail(stack)}" if stack else "")
+            f"rank {first.number} (pid {first.process.pid}) has been stopped for "
+            f"{duration(seconds[first.number])}" + (f" at {places.trail(stack)}" if stack else "")
         ]
-        advice = f"`kill -CONT {first.process.pid}` on {first.node.name} resumes it. Then find what sent SIGSTOP."
+        advice = (
+            f"`kill -CONT {first.process.pid}` on {first.node.name} resumes it. Then find what "
+            "sent SIGSTOP."
+        )
     else:
         state = "in uninterruptible sleep"
         facts = list(portrait.describe(situation, culprits))
-        advice = f"The kernel on {first.node.name} is stuck in storage or a driver: read `dmesg` there, and drain the node."
+        advice = (
+            f"The kernel on {first.node.name} is stuck in storage or a driver: read `dmesg` "
+            "there, and drain the node."
+        )
     site = places.site(stack)
     return conclude(
         situation,
         "frozen",
         culprits,
-        f"{who(situation, culprits)} {agree(culprits, 'is', 'are')} {state}{site and f' at {site}'}",
+        f"{who(situation, culprits)} {agree(culprits, 'is', 'are')} "
+        f"{state}{site and f' at {site}'}",
         facts,
         advice,
         "environment" if first.pulse.state == "T" else "hardware",

@@ -108,7 +108,8 @@ def _origin(situation: Situation, one: int, other: int, op: Op) -> Iterator[str]
             break
     if parted and parted != op.seq:
         yield (
-            f"their call sites parted earlier, at {ours[parted].name} #{parted}: rank {one} called it"
+            f"their call sites parted earlier, at {ours[parted].name} #{parted}: rank {one} "
+            "called it"
             f" at {places.trail(places.user_frames(ours[parted].frames))};"
             f" rank {other} at {places.trail(places.user_frames(theirs[parted].frames))}"
         )
@@ -131,7 +132,10 @@ def _verdict(situation: Situation, meeting: Meeting, ops: dict[int, Op], sides: 
         )
     else:
         differ = odd.name, usual.name
-        advice = "Make all ranks call the same collectives in the same order: look for a branch on the rank or on data, or for unequal numbers of batches."
+        advice = (
+            "Make all ranks call the same collectives in the same order: look for a branch on "
+            "the rank or on data, or for unequal numbers of batches."
+        )
     if places.inside(_stack(situation, sides[0][0], odd), "nn/parallel/distributed.py", "forward"):
         advice += " DDP's forward broadcasts buffers: on one rank alone, call model.module instead."
     further = situation.graph.behind([], [meeting])

@@ -31,7 +31,8 @@ def check(situation: Situation) -> Verdict | Hold | None:
     elif situation.ended and all(_ended_well(situation, n) for n in situation.ended):
         return Hold("lost", f"the other ranks finished, but {names_text(names)} did not say so")
     facts = [
-        f"nothing has come from {names_text(names)} for {duration(silent)}; {agree(names, 'it runs', 'they run')} {ranks_text(lost)}"
+        f"nothing has come from {names_text(names)} for {duration(silent)}; "
+        f"{agree(names, 'it runs', 'they run')} {ranks_text(lost)}"
     ]
     if not survivors and not situation.ended:
         facts.append(
@@ -43,7 +44,8 @@ def check(situation: Situation) -> Verdict | Hold | None:
         lost,
         f"{names_text(names)} {agree(names, 'has', 'have')} fallen silent, with {ranks_text(lost)}",
         facts,
-        f"Check that {names_text(names)} {agree(names, 'is', 'are')} up and reachable. If not, restart the job without {agree(names, 'it', 'them')}.",
+        f"Check that {names_text(names)} {agree(names, 'is', 'are')} up and reachable. If "
+        f"not, restart the job without {agree(names, 'it', 'them')}.",
         "hardware",
         meetings=meetings,
         also_waiting=situation.ended,

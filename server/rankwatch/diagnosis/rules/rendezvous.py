@@ -53,7 +53,8 @@ def _job(situation: Situation, joins: list[Meeting]) -> Verdict | Hold | None:
         cause = _missing(situation, absent, seen)
     cause = cause or Cause(
         "every rank is at the rendezvous, and it does not finish",
-        "Check that the nodes can reach each other, and that GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name an interface that they share.",
+        "Check that the nodes can reach each other, and that GLOO_SOCKET_IFNAME and "
+        "NCCL_SOCKET_IFNAME name an interface that they share.",
         [],
     )
     blamed = {id(node) for node in cause.nodes}
@@ -116,13 +117,15 @@ def _causes(situation: Situation, absent: list[int]) -> Iterator[Cause]:
         if len(claimants) > 1:
             yield Cause(
                 f"{_names(claimants)} each claim node rank {node_rank}",
-                "Give every node its own --node-rank, from 0 up. Under Slurm, expand $SLURM_NODEID inside srun.",
+                "Give every node its own --node-rank, from 0 up. Under Slurm, expand "
+                "$SLURM_NODEID inside srun.",
                 claimants,
             )
     if twins := snapshot.duplicates:
         claimants = [twins[0].node, snapshot.ranks[twins[0].number].node]
         yield Cause(
-            f"more than one process claims {ranks_text({twin.number for twin in twins})}, on {_names(claimants)}",
+            f"more than one process claims {ranks_text({twin.number for twin in twins})}, "
+            f"on {_names(claimants)}",
             "Give every process its own RANK.",
             claimants,
         )
@@ -130,7 +133,8 @@ def _causes(situation: Situation, absent: list[int]) -> Iterator[Cause]:
     if len(sizes) > 1:
         odd, usual = (situation.ranks[side[0]].process.world_size for side in (sizes[0], sizes[-1]))
         yield Cause(
-            f"{ranks_text(sizes[0])} {agree(sizes[0], 'expects', 'expect')} a world of {odd}, and the others one of {usual}",
+            f"{ranks_text(sizes[0])} {agree(sizes[0], 'expects', 'expect')} a world of "
+            f"{odd}, and the others one of {usual}",
             "Give every process the same WORLD_SIZE.",
             [situation.ranks[n].node for n in sizes[0]],
         )
@@ -144,14 +148,18 @@ def _causes(situation: Situation, absent: list[int]) -> Iterator[Cause]:
     master_is_up = bool(by_reach["listening"]) or (bool(situation.ranks) and 0 not in absent)
     if cut_off := by_reach["filtered"]:
         yield Cause(
-            f"{_names(cut_off)} {agree(cut_off, 'gets', 'get')} no answer from the master, {_master(cut_off[0])}: the port is filtered",
-            "Open that port between the nodes, or give an address of the master that they can route to.",
+            f"{_names(cut_off)} {agree(cut_off, 'gets', 'get')} no answer from the master, "
+            f"{_master(cut_off[0])}: the port is filtered",
+            "Open that port between the nodes, or give an address of the master that they "
+            "can route to.",
             cut_off,
         )
     if (cut_off := by_reach["refused"]) and master_is_up:
         yield Cause(
-            f"the master's address, {_master(cut_off[0])}, refused the connection from {_names(cut_off)}",
-            "The master listens elsewhere. Give every node the same master address and port, and not a loopback one.",
+            f"the master's address, {_master(cut_off[0])}, refused the connection from "
+            f"{_names(cut_off)}",
+            "The master listens elsewhere. Give every node the same master address and "
+            "port, and not a loopback one.",
             cut_off,
         )
     if timed_out := by_reach["timeout"]:
@@ -163,7 +171,8 @@ def _causes(situation: Situation, absent: list[int]) -> Iterator[Cause]:
         )
         yield Cause(
             f"{_names(timed_out)} {what}",
-            "Check that every node has started, with its own node rank, and reaches the master's port.",
+            "Check that every node has started, with its own node rank, and reaches the "
+            "master's port.",
             timed_out if master else [],
         )
     expected = max((node.launch.nodes for node in nodes if node.launch), default=0)
@@ -182,7 +191,8 @@ def _causes(situation: Situation, absent: list[int]) -> Iterator[Cause]:
         )
     if cut_off and not absent:
         yield Cause(
-            f"the master's address, {_master(cut_off[0])}, refused the connection from {_names(cut_off)}",
+            f"the master's address, {_master(cut_off[0])}, refused the connection from "
+            f"{_names(cut_off)}",
             "Nothing listens there. Give the address of the node that has rank 0.",
             cut_off,
         )
@@ -201,21 +211,25 @@ def _missing(situation: Situation, absent: list[int], seen: list[int]) -> Cause:
         advice, suspect = portrait.next_step(situation, seen[0])
         where = portrait.where(situation, seen)
         return Cause(
-            f"{who(situation, absent)} never reached init_process_group{where and f', idle{where}'}",
+            f"{who(situation, absent)} never reached "
+            f"init_process_group{where and f', idle{where}'}",
             advice,
             [],
             suspect,
         )
     size = situation.snapshot.world_size
     return Cause(
-        f"{ranks_text(absent)} never joined: only {size - len(absent):,} of {size:,} tasks have started",
+        f"{ranks_text(absent)} never joined: only {size - len(absent):,} of {size:,} tasks "
+        "have started",
         "Make the number of tasks that the scheduler starts equal the world size.",
         [],
     )
 
 
 def _group(situation: Situation, setups: list[Meeting]) -> Verdict | None:
-    """While the callers of new_group wait for a rank that is busy or blocked, that rank is the news."""
+    """While the callers of new_group wait for a rank that is busy or blocked, that rank is the
+    news.
+    """
     graph = situation.graph
     callers = [number for meeting in setups for number in meeting.waiters]
     cycle = {n for members in graph.cycles() if set(members) & set(callers) for n in members}
@@ -240,7 +254,10 @@ def _group(situation: Situation, setups: list[Meeting]) -> Verdict | None:
             if made(same[0])
             else ""
         )
-        yield f"{ranks_text(same)} {agree(same, 'is', 'are')} in {op.name}{members}{count}, at {places.trail(stack)}"
+        yield (
+            f"{ranks_text(same)} {agree(same, 'is', 'are')} in {op.name}{members}{count}, at "
+            f"{places.trail(stack)}"
+        )
 
     meetings = graph.behind(cycle, setups)
     sides = classes(
@@ -259,7 +276,8 @@ def _group(situation: Situation, setups: list[Meeting]) -> Verdict | None:
         culprits,
         f"{name}{site and f' at {site}'} does not finish{differ}",
         by_class(sides, describe),
-        "Every rank must call new_group for every group, in the same order and with the same members, even for groups that it is not in.",
+        "Every rank must call new_group for every group, in the same order and with the "
+        "same members, even for groups that it is not in.",
         "code",
         meetings=meetings,
         site=site,

@@ -28,7 +28,10 @@ def check(situation: Situation) -> Verdict | None:
     held, conduct = situation.held_seconds(meetings), situation.conduct(culprits[0])
     if held < situation.busy_limit(meetings, conduct.pause(working=True)):
         return None
-    advice = "If this work is expected, raise the group's timeout and --busy-after. If not, look for a loop that never ends"
+    advice = (
+        "If this work is expected, raise the group's timeout and --busy-after. If not, look "
+        "for a loop that never ends"
+    )
     return conclude(
         situation,
         "slow",

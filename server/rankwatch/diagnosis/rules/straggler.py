@@ -114,14 +114,16 @@ def _verdict(
     others = [number for number in peers if number not in found]
     gap = min(usual - shares[worst], 0.99)
     facts = [
-        f"rank {worst} waits for others {shares[worst]:.0%} of the time, and {ranks_text(others)} {usual:.0%}"
+        f"rank {worst} waits for others {shares[worst]:.0%} of the time, and "
+        f"{ranks_text(others)} {usual:.0%}"
     ]
     own, theirs = (_profile(situation.ranks[number], window) for number in (worst, others[0]))
     site = ""
     for frame, _ in (own - theirs).most_common(1):
         site = places.place(frame)
         facts.append(
-            f"its extra time goes to {places.trail((frame,))}: {own[frame]}% of its time, against {theirs[frame]}% on rank {others[0]}"
+            f"its extra time goes to {places.trail((frame,))}: {own[frame]}% of its time, "
+            f"against {theirs[frame]}% on rank {others[0]}"
         )
     return conclude(
         situation,
@@ -130,7 +132,8 @@ def _verdict(
         f"{who(situation, culprits)} {agree(culprits, 'is', 'are')} slow, which makes steps about"
         f" {gap / (1 - gap):.0%} longer{site and f', at {site}'}",
         facts,
-        "If that line does the same work on every rank, check this node for throttling, slow storage or other processes. If not, balance the work.",
+        "If that line does the same work on every rank, check this node for throttling, "
+        "slow storage or other processes. If not, balance the work.",
         "unknown",
         site=site,
         also_waiting=others,

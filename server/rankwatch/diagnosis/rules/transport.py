@@ -45,7 +45,8 @@ def check(situation: Situation) -> Verdict | None:
     op = stuck[0].op
     nodes = {situation.ranks[number].node.name for number in members}
     facts = [
-        f"it has been under way{situation.lasting(lasted)}, on {names_text(nodes) or 'every member'}"
+        f"it has been under way{situation.lasting(lasted)}, on "
+        f"{names_text(nodes) or 'every member'}"
     ]
     placed = [number for number in members if situation.main_stack(number)]
     facts += by_class(classes(placed, lambda n: places.site(situation.main_stack(n))), describe)
@@ -56,10 +57,14 @@ def check(situation: Situation) -> Verdict | None:
     )
     if op.seq == 1 and situation.on_gpu:
         facts.append("this group has never finished an op")
-        advice = "Try NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1 in turn, with NCCL_DEBUG=INFO, to find the path that is broken."
+        advice = (
+            "Try NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1 in turn, with NCCL_DEBUG=INFO, to "
+            "find the path that is broken."
+        )
     elif situation.on_gpu:
         facts.append(
-            "a kernel that hangs on one GPU looks the same; TORCH_NCCL_ENABLE_TIMING=1 tells them apart"
+            "a kernel that hangs on one GPU looks the same; TORCH_NCCL_ENABLE_TIMING=1 "
+            "tells them apart"
         )
     if op.name in stance.ROOTED_OPS:
         advice += (
@@ -69,7 +74,10 @@ def check(situation: Situation) -> Verdict | None:
         node for node in situation.snapshot.nodes if node.hardware.ports and node.name in nodes
     ]
     if cut_off:
-        advice = f"Check the port and cable on {names_text(node.name for node in cut_off)}, and the switch's log."
+        advice = (
+            f"Check the port and cable on {names_text(node.name for node in cut_off)}, and the "
+            "switch's log."
+        )
     local = len(nodes) == 1 and not situation.on_gpu
     return conclude(
         situation,
@@ -77,7 +85,8 @@ def check(situation: Situation) -> Verdict | None:
         [],
         f"{ranks_text(members)} all entered {situation.op_text(op)}, and it does not finish",
         facts,
-        f"Check that all ranks pass the same arguments to {op.name}: its root and tag are not recorded."
+        f"Check that all ranks pass the same arguments to {op.name}: its root and tag are "
+        "not recorded."
         if local
         else advice,
         "code" if local else "hardware",

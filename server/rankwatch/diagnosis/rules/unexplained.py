@@ -11,9 +11,15 @@ GRACE_SHARE = 0.25
 # Whatever the evidence, nobody should learn of a stall from the watchdog.
 LAST_CALL_SHARE = 0.9
 _ADVICE = {
-    "agents": "Run `rankwatch attach` on that node now, and start the job with `rankwatch run` on every node.",
+    "agents": (
+        "Run `rankwatch attach` on that node now, and start the job with `rankwatch run` on "
+        "every node."
+    ),
     "stacks": "Run `rankwatch attach` on the job's other nodes.",
-    "files": "Next time keep every rank's log, set TORCH_NCCL_DUMP_ON_TIMEOUT=1 for dumps, or start the job with `rankwatch run`.",
+    "files": (
+        "Next time keep every rank's log, set TORCH_NCCL_DUMP_ON_TIMEOUT=1 for dumps, or start "
+        "the job with `rankwatch run`."
+    ),
 }
 
 

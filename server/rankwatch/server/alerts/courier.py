@@ -16,7 +16,8 @@ from rankwatch.server.records import new_id, utc_now
 from rankwatch.server.storage import outbox
 from rankwatch.server.storage.database import Database
 
-# An alert about a hang is worthless days later, so this stops sooner than Standard Webhooks suggests.
+# An alert about a hang is worthless days later, so this stops sooner than Standard Webhooks
+# suggests.
 RETRY_SECONDS = (5, 30, 120, 600, 1800, 7200)
 LEASE = timedelta(seconds=TIMEOUT_SECONDS + 3)
 log = logging.getLogger(__name__)
