@@ -1,16 +1,17 @@
 """`rankwatch explain`, beside torchfrtrace."""
 
+import contextlib
 import json
-import os
 import pickle
 import sys
+import time
 from pathlib import Path
 
 from logs import CASES
 from rig import RANKWATCH
 from test_explain import entry
 
-from benchmarks.measuring import spread, timed
+from benchmarks.measuring import mebibytes, spread, timed
 
 RANKS, ENTRIES = 1024, 500
 
@@ -18,7 +19,10 @@ RANKS, ENTRIES = 1024, 500
 def _explain(rig, path, peaks):
     with (rig.folder / "verdict").open("wb") as verdict:
         process = rig.start([RANKWATCH, "explain", "--json", path], stdout=verdict)
-    peaks.append(os.wait4(process.pid, 0)[2].ru_maxrss / 1024)
+    while process.poll() is None:
+        with contextlib.suppress(TypeError):  # It has just ended.
+            peaks.append(mebibytes(process.pid, "VmHWM"))
+        time.sleep(0.01)
     return json.loads((rig.folder / "verdict").read_text())["culprits"]
 
 

@@ -1,7 +1,7 @@
 """What watching costs a job and its node."""
 
+import functools
 import re
-import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -101,8 +101,8 @@ def start_and_relay(rig):
         ("rankwatch", f"{RANKWATCH} run {source}"),
         ("tee", f"{source} | tee /dev/null"),
     ):
-        relay = lambda line=line: subprocess.run(
-            f"{line} | cat >/dev/null", shell=True, check=True, env=rig.environment | server.env
+        relay = functools.partial(
+            rig.call, "-c", f"{line} | cat >/dev/null", program="sh", env=server.env
         )
         yield (
             f"{size:,.0f} MB of log through {way}",

@@ -232,10 +232,9 @@ def large_stall(rig):
             )
         yield "peak memory", f"{mebibytes(server.process.pid, 'VmHWM'):.0f} MiB"
         with contextlib.closing(sqlite3.connect(rig.folder / "db")) as db:
-            yield (
-                "the stored stacks of all ranks",
-                f"{db.execute('SELECT length(packed) FROM dumps WHERE id = ?', [incident['dump_id']]).fetchone()[0] / 1e3:.0f} kB",
-            )
+            query = "SELECT length(packed) FROM dumps WHERE id = ?"
+            [size] = db.execute(query, [incident["dump_id"]]).fetchone()
+        yield "the stored stacks of all ranks", f"{size / 1e3:.0f} kB"
 
 
 def started_at(server, job):

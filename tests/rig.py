@@ -38,7 +38,7 @@ _ports = iter(
 
 
 def free_port():
-    """Below the kernel's own range, and apart for each worker, so that nothing takes it meanwhile."""
+    """Below the kernel's own range, and apart for each worker, so nothing takes it first."""
     for port in _ports:
         with contextlib.suppress(OSError), socket.socket() as trial:
             trial.bind(("", port))

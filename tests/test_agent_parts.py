@@ -121,7 +121,7 @@ def test_rank_lists_stay_short(ranks, text):
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Stands in for hardware: a script for nvidia-smi, and files for the kernel's log and a port."""
+    """For hardware: a script for nvidia-smi, and files for the kernel's log and a port."""
     port = tmp_path / "mlx5_0/ports/1"
     port.mkdir(parents=True)
     (port / "state").write_text("4: ACTIVE\n")

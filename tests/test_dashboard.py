@@ -40,7 +40,7 @@ def page():
 
 
 def assert_sound(page):
-    """No console error, no serious axe finding in either theme, and no sideways scroll on a phone."""
+    """No console error, no serious axe finding in either theme, no sideways scroll on a phone."""
     assert page.errors == []
     for scheme, width in ("dark", 375), ("light", 1280):
         page.emulate_media(color_scheme=scheme)

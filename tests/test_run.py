@@ -17,7 +17,7 @@ from rig import RANKWATCH, Server, free_port, until
 CATCH = """
 import os, signal, sys, time
 for number in signal.SIGTERM, signal.SIGUSR1, signal.SIGINT:
-    signal.signal(number, lambda number, _: os.write(1, signal.Signals(number).name.encode() + b"\\n"))
+    signal.signal(number, lambda n, _: os.write(1, signal.Signals(n).name.encode() + b"\\n"))
 print("ready", flush=True)
 sys.stdin.readline()
 """

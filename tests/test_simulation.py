@@ -1,4 +1,4 @@
-"""Seeded property: the culprits are exactly the injected ranks, and a healthy run has no incident."""
+"""Seeded: the culprits are exactly the injected ranks, and a healthy run has no incident."""
 
 import os
 

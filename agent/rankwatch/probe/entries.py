@@ -26,7 +26,7 @@ def _numbers(entry: Entry) -> tuple[int, int]:
 
 
 def _without_batch_ends(entries: Sequence[Entry]) -> list[Entry]:
-    """Members of a coalesced batch never retire: the entry that closes the batch speaks for them."""
+    """Members of a coalesced batch never retire: the entry that closes it speaks for them."""
     result: list[Entry] = []
     for entry in entries:
         members: list[Entry] = []

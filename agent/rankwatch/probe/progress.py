@@ -72,7 +72,7 @@ class Progress:
             self.lines[self.place] += 1
 
     def count(self, now: float, groups: list[Group], recorder: Recorder | None) -> None:
-        """Each counter costs a hand-over of the GIL, so they are read only when nothing else tells."""
+        """Each counter costs a hand-over of the GIL, so they are read sparingly."""
         explained = self.status_changed_at > self.counted_at
         if self.status_changed_at == now and now - self.counted_at < COUNT_SECONDS:
             return

@@ -15,7 +15,7 @@ STACK_SIGNAL = signal.SIGRTMAX - 3
 
 
 def dump_on_signal(line: Line) -> None:
-    """Called in the probe's thread, which the agent then signals, so no call of the job's is cut short.
+    """Called in the probe's thread. The agent signals that one, so no call of the job's is cut.
 
     faulthandler needs no GIL, and so shows the line of a thread that holds it.
     """

@@ -31,7 +31,8 @@ try:
     import torch.distributed
     native = torch._C._distributed_c10d
     found.update(torch=str(torch.__version__), nccl=torch.distributed.is_nccl_available())
-    found.update(records_nccl=hasattr(native, "_dump_nccl_trace"), records_gloo=hasattr(native, "_dump_fr_trace"))
+    found.update(records_nccl=hasattr(native, "_dump_nccl_trace"))
+    found.update(records_gloo=hasattr(native, "_dump_fr_trace"))
 except Exception as error:
     found["error"] = repr(error)
 found["probe"] = "_rankwatch_probe.reporter" in sys.modules

@@ -112,12 +112,8 @@ def _vague_wait(situation: Situation, number: int) -> str:
 
 def _watchdog_seconds(situation: Situation, meetings: Sequence[Meeting]) -> float | None:
     groups = situation.snapshot.groups
-    left = (
-        groups[m.op.group].timeout_seconds - situation.now + situation.ranks[n].still_since
-        for m in meetings
-        if m.op.group in groups
-        for n in m.waiters
-    )
+    timed = (meeting for meeting in meetings if meeting.op.group in groups)
+    left = (groups[m.op.group].timeout_seconds - situation.now + m.since for m in timed)
     return min(left, default=None)
 
 

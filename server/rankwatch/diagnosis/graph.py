@@ -1,12 +1,16 @@
 """Who waits for whom. Ranks point to ops and ops to ranks, so the graph is linear in the job."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from rankwatch.diagnosis import stance
 from rankwatch.diagnosis.snapshot import Rank, Snapshot
 from rankwatch.wire.observations import Op, ranks_in
+
+_STILL_SECONDS = attrgetter("pulse.still_seconds")
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +23,9 @@ class Meeting:
     finished: list[int] = field(default_factory=list)
     queued: list[int] = field(default_factory=list)
     """Of the absent, those that have issued the op, but behind another."""
+    longest_seconds: float = 0
+    since: float = math.inf
+    """When the first of its waiters began to wait."""
 
 
 class WaitGraph:
@@ -44,6 +51,9 @@ class WaitGraph:
         self.meetings = list(meetings.values())
         self.awaited_in: dict[int, list[Meeting]] = defaultdict(list)
         for meeting in self.meetings:
+            waiters = [snapshot.ranks[number] for number in meeting.waiters]
+            first = max(waiters, key=_STILL_SECONDS)
+            meeting.longest_seconds, meeting.since = first.pulse.still_seconds, first.still_since
             self.take_attendance(meeting)
             for number in meeting.absent:
                 self.awaited_in[number].append(meeting)
@@ -61,7 +71,7 @@ class WaitGraph:
         return self._members[op.group]
 
     def _infer_from_counters(self) -> None:
-        """With no recorder, a rank that has issued more of a group's ops than a peer waits for it."""
+        """With no recorder, a rank that has issued more ops than a peer waits for it."""
         ranks = self._snapshot.ranks
         counts: dict[str, dict[int, int]] = defaultdict(dict)
         for number, rank in ranks.items():

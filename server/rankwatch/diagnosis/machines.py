@@ -20,7 +20,7 @@ def gpu_of(rank: Rank) -> Gpu | None:
 
 
 def gpu_fault(rank: Rank) -> str:
-    gpu = gpu_of(rank) if rank.node.hardware.gpus else None
+    gpu = gpu_of(rank)
     if gpu is None or gpu.fault:
         return gpu.fault if gpu else ""
     for line in rank.node.hardware.kernel:

@@ -66,7 +66,10 @@ class Situation:
 
     def held_seconds(self, meetings: Iterable[Meeting]) -> float:
         """For how long the first of these ops' waiters has been seen to wait."""
-        return max((self.still_seconds(n) for m in meetings for n in m.waiters), default=0.0)
+        return min(
+            max((meeting.longest_seconds for meeting in meetings), default=0.0),
+            self.watched_seconds,
+        )
 
     def together_seconds(self, numbers: Iterable[int]) -> float:
         """For how long all these ranks provably stood still at the same time.

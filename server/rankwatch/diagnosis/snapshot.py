@@ -81,5 +81,7 @@ class Snapshot(Struct, frozen=True):
     source: Literal["agents", "stacks", "files"] = "agents"
     """A brief look at stacks does not show when a stall began, and files show no durations at all.
     """
+    weigh_paces: bool = True
+    """Whether to look for stragglers, which is most of the cost of a large healthy job."""
     final: bool = False
     """Nothing more will be learnt, so a verdict that waits for evidence must be given now."""

@@ -67,6 +67,8 @@ def current_ops(rank: Rank, groups: Mapping[str, Group]) -> tuple[Op, ...]:
     if inspection is None:
         return ()
     call, pending = inspection.call, inspection.pending
+    if pending and not pending[0].p2p and not call:
+        return pending[:1]
     # A receive that was posted long ago holds nothing up until the rank waits for it.
     blocking = [op for op in pending if not (op.p2p and op.overtaken)]
     if not blocking and not call and cannot_go_on(rank):

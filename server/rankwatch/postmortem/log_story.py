@@ -53,7 +53,7 @@ def add_log(sketch: Sketch, facts: LogFacts) -> None:
 
 
 def _add_startups(sketch: Sketch, facts: LogFacts) -> bool:
-    """A name that has no IPv6 address is warned of in healthy jobs too, so that alone is no fault."""
+    """A name with no IPv6 address is warned of in healthy jobs too, so that alone is no fault."""
     for host, (master, reason, offset) in facts.unresolved.items():
         if (
             facts.unreached

@@ -20,9 +20,9 @@ from rankwatch.server.alerts.courier import Courier
 from rankwatch.server.api import incidents, jobs, problems, service
 from rankwatch.server.config import Config
 from rankwatch.server.ingest import ingest
-from rankwatch.server.live_job import Services
 from rankwatch.server.monitor import ElsewhereError, Monitor
 from rankwatch.server.pages import login, rendering, views
+from rankwatch.server.services import Services
 from rankwatch.server.storage.database import Database
 from rankwatch.wire import messages
 
@@ -41,6 +41,7 @@ def create_app(config: Config, engine: Engine) -> FastAPI:
         await app.state.gate.reload()
         chores = [
             asyncio.create_task(monitor.keep_house()),
+            asyncio.create_task(services.keep_time()),
             asyncio.create_task(services.courier.run()),
         ]
         async with httpx.AsyncClient(

@@ -8,7 +8,7 @@ from typing import Annotated, Concatenate, ParamSpec, TypeVar
 from fastapi import Depends, HTTPException, Request
 from sqlalchemy import Connection
 
-from rankwatch.server.live_job import LiveJob, Services
+from rankwatch.server.live_job import LiveJob
 from rankwatch.server.monitor import ElsewhereError, Monitor
 from rankwatch.server.outline import RankDetail, rank_detail
 from rankwatch.server.peers import HOP_HEADER
@@ -23,6 +23,7 @@ from rankwatch.server.records import (
     Token,
     utc_now,
 )
+from rankwatch.server.services import Services
 from rankwatch.server.storage import dumps, incidents, jobs, outbox, ownership, pauses
 
 Found = TypeVar("Found")
@@ -109,7 +110,7 @@ class Desk:
 
     async def ranks(self, job: Job, attempt: int | None = None) -> list[Rank]:
         if attempt in (None, job.attempt) and (live := await self.live(job.id)):
-            return live.ranks()
+            return await live.ranks()
         return await self.run(jobs.ranks, job.id, attempt or job.attempt)
 
     async def rank(self, job: Job, number: int) -> RankDetail:
@@ -128,7 +129,7 @@ class Desk:
             raise HTTPException(409, "The job has no running ranks.")
         if any(rank >= job.world_size for rank in ranks):
             raise HTTPException(404, f"The job's ranks are 0 to {job.world_size - 1}.")
-        if live.dumps_under_way >= MAX_DUMPS_AT_ONCE:
+        if live.crew.dumps_under_way >= MAX_DUMPS_AT_ONCE:
             raise HTTPException(429, "Other dumps of this job are under way.", {"Retry-After": "2"})
         return await live.dump(set(ranks) or range(job.world_size))
 
@@ -170,10 +171,10 @@ class Desk:
     async def mark_expected(self, incident_id: str, by: Token) -> Incident:
         incident = await self.incident(incident_id)
         live = await self.live(incident.job_id)
-        if not live or not live.incident or live.incident.id != incident_id:
+        if not live or not live.docket.incident or live.docket.incident.id != incident_id:
             raise HTTPException(409, "The incident is no longer open.")
         await self.run(incidents.note, incident_id, f"Marked as expected by {by.name}")
-        live.accept_as_expected()
+        live.docket.accept_as_expected()
         await live.stored()
         return await self.incident(incident_id)
 

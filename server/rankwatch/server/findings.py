@@ -117,6 +117,15 @@ def _last_op(rank: snapshot.Rank, counters: list[records.Counter], names: Mappin
     return f"#{busiest.seq} of group {busiest.name}"
 
 
+def nodes_of(seen: Snapshot) -> list[records.Node]:
+    """Of the agents that share a node's name, one that failed speaks for it."""
+    named = {n.name: n for n in sorted(seen.nodes, key=lambda n: bool(n.exit and n.exit.code))}
+    return [
+        records.Node(name, node.exit.code if node.exit else None, dict(node.facts))
+        for name, node in sorted(named.items())
+    ]
+
+
 def _task_name(task: Task, inspection: Inspection) -> str:
     pid = inspection.pid
     if task.tid == (inspection.trainer or pid):

@@ -13,9 +13,10 @@ from sqlalchemy.exc import DBAPIError, IntegrityError
 from rankwatch.diagnosis.snapshot import Pause
 from rankwatch.diagnosis.wording import printable
 from rankwatch.server import scribe
-from rankwatch.server.live_job import LiveJob, Services
+from rankwatch.server.live_job import LiveJob
 from rankwatch.server.picture import Agent
 from rankwatch.server.records import Incident, Job, new_id, utc_now
+from rankwatch.server.services import Services
 from rankwatch.server.storage import incidents, jobs, ownership, pauses, retention
 from rankwatch.wire.messages import Hello
 
@@ -95,8 +96,7 @@ class Monitor:
             services.database.write(jobs.start_attempt, fresh.id, 1, fresh.started_at)
         if found.elsewhere:
             raise ElsewhereError(found.elsewhere)
-        live = LiveJob(services, found.job, key, token_id, incident, found.is_new)
-        live.picture.learnt = learnt
+        live = LiveJob(services, found.job, key, token_id, incident, learnt, found.is_new)
         self.jobs[live.job.id] = self._by_key[key] = live
         self._tasks[live.job.id] = asyncio.create_task(self._watch(live))
         return live

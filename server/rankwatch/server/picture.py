@@ -1,13 +1,18 @@
 """A live job as its agents have reported it. The clock is passed in."""
 
+import functools
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
-from rankwatch.diagnosis.rules.straggler import WINDOWS
+from msgspec.structs import replace
+
+from rankwatch.diagnosis.rules.straggler import PROFILED_BLOCKS, WINDOWS
 from rankwatch.diagnosis.situation import UNHEARD_SECONDS
 from rankwatch.diagnosis.snapshot import Node, Pause, Rank, Snapshot
 from rankwatch.wire.messages import Downward, Exit, Hello, Report, Roster
 from rankwatch.wire.observations import (
     Ending,
+    Frame,
     Group,
     Hardware,
     Inspection,
@@ -18,6 +23,24 @@ from rankwatch.wire.observations import (
     Pulse,
     Startup,
 )
+
+_Shared = TypeVar("_Shared", Frame, Pace)
+
+
+@functools.lru_cache(maxsize=16384)
+def _one_copy(value: _Shared) -> _Shared:
+    return value
+
+
+def _with_pace(paces: tuple[Pace, ...], pace: Pace) -> tuple[Pace, ...]:
+    """Paces are most of a large job's memory, so only the latest keep their lines."""
+    kept = [
+        *paces[1 - WINDOWS[-1] :],
+        replace(pace, lines=tuple((_one_copy(f), n) for f, n in pace.lines)),
+    ]
+    if len(kept) > PROFILED_BLOCKS:
+        kept[-PROFILED_BLOCKS - 1] = _one_copy(replace(kept[-PROFILED_BLOCKS - 1], lines=()))
+    return tuple(kept)
 
 
 class Agent:
@@ -61,7 +84,7 @@ class Agent:
                 self.endings[pid] = ending, now - ending.age_seconds
         for pid, pace in report.paces:
             if pid in self.processes:
-                self.paces[pid] = (*self.paces.get(pid, ())[1 - WINDOWS[-1] :], pace)
+                self.paces[pid] = _with_pace(self.paces.get(pid, ()), pace)
         if any(pulse.standstill for pulse in report.pulses):
             return True
         self.inspections.clear()

@@ -4,6 +4,7 @@ import gc
 import logging
 import resource
 import socket
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -47,5 +48,6 @@ def serve(
     # A full collection stops the loop, and most of what is alive now stays alive.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
+    sys.setswitchinterval(0.0005)  # A large job is diagnosed in a thread, which must yield often.
     ready()
     server.run([listener])

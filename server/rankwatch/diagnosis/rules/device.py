@@ -22,14 +22,20 @@ def check(situation: Situation) -> Verdict | None:
 
 def _reported(situation: Situation) -> Verdict | None:
     """A GPU's own fault explains a stall, wherever its rank then stands."""
-    faults = {r.number: f for r in situation.living if r.pulse.standstill and (f := gpu_fault(r))}
+    faults = {
+        r.number: f
+        for r in situation.living
+        if r.node.hardware.gpus and r.pulse.standstill and (f := gpu_fault(r))
+    }
+    if not faults:
+        return None
     working = any(
         situation.conduct(n).working
         for n in situation.roots
         if n in situation.ranks and n not in faults
     )
     meetings = situation.graph.meetings
-    if not faults or working or not (meetings or situation.vague):
+    if working or not (meetings or situation.vague):
         return None
     if max(map(situation.still_seconds, faults)) < situation.stall_limit(meetings):
         return None

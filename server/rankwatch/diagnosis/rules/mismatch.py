@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from rankwatch.wire.observations import Op, Stack
 _FORM = re.compile(r"_|base|into|tensor|single|coalesced|oop|(?<=all)v$")
 # all_to_all, gather and scatter take different sizes on different ranks.
 _SAME_SIZE = {"allreduce", "broadcast", "reduce", "allgather", "reducescatter"}
+_LOOKS = attrgetter("name", "elements", "dtype")
 STRAGGLERS_SECONDS = 1.5
 
 Sides = list[list[int]]
@@ -27,6 +29,8 @@ def check(situation: Situation) -> Verdict | None:
         if meeting.op.p2p or not meeting.op.group:
             continue
         ops = _ops_at(situation, meeting)
+        if len(set(map(_LOOKS, ops.values()))) < 2:
+            continue
         sides = _sides(ops)
         if len(sides) > 1 and _is_decided(situation, meeting, sides):
             return _verdict(situation, meeting, ops, sides)

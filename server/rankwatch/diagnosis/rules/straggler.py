@@ -7,6 +7,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from operator import attrgetter
 from statistics import median_high
 
 from rankwatch.diagnosis import places
@@ -19,13 +20,17 @@ from rankwatch.wire.observations import Frame, ranks_in
 
 WINDOWS = (5, 15)
 """Blocks of samples. A gross straggler shows in few, and a slight one takes more."""
+PROFILED_BLOCKS = 3
 MIN_GAP = 1 / 6
 """Peers that lose a sixth of their time have steps that are a fifth longer."""
 MIN_SIGMAS = 5.0
+_WAITS, _SAMPLES, _JOINED_EARLY, _P2P = map(attrgetter, ("waits", "samples", "joined_early", "p2p"))
 _SAME_WORK = re.compile(r"(?:^|_)(?:dp|tp|fsdp|data_parallel|tensor_model_parallel)(?:_|$)", re.I)
 
 
 def check(situation: Situation) -> Verdict | None:
+    if not situation.snapshot.weigh_paces:
+        return None
     ranks = {
         rank.number: rank
         for rank in situation.living
@@ -35,10 +40,9 @@ def check(situation: Situation) -> Verdict | None:
         return None
     for window in WINDOWS:
         shares = {
-            number: sum(p.waits for p in paces) / max(1, sum(p.samples for p in paces))
+            number: sum(map(_WAITS, paces)) / sum(map(_SAMPLES, paces))
             for number, rank in ranks.items()
-            if len(paces := rank.paces[-window:]) == window
-            and not any(p.joined_early for p in paces)
+            if len(paces := rank.paces[-window:]) == window and not any(map(_JOINED_EARLY, paces))
         }
         if not shares or max(shares.values()) - min(shares.values()) < MIN_GAP:
             continue
@@ -52,19 +56,20 @@ def check(situation: Situation) -> Verdict | None:
                 ):
                     found.setdefault(number, (usual, peers))
         if found:
-            return _verdict(situation, found, shares, window)
+            return _verdict(situation, found, shares)
     return None
 
 
 def _likes(situation: Situation, ranks: dict[int, Rank]) -> Iterator[list[int]]:
     """Sets of ranks that should do the same work. A pipeline's stages need not."""
-    transfers = any(pace.p2p for rank in ranks.values() for pace in rank.paces)
-    peers = {number: set(rank.paces[-1].peers) for number, rank in ranks.items()}
+    transfers = any(any(map(_P2P, rank.paces)) for rank in ranks.values())
+    peers = {number: set(rank.paces[-1].peers) for number, rank in ranks.items() if transfers}
+    has_peers = any(peers.values())
     for group in situation.snapshot.groups.values():
         members = ranks_in(group.runs)
         if transfers and not _SAME_WORK.search(group.name):
             inside = set(members)
-            if not any(peers.values()) or any(peers.get(n, set()) & inside for n in members):
+            if not has_peers or any(peers.get(n, set()) & inside for n in members):
                 continue
         # Ranks in different numbers of groups have different roles.
         by_role = defaultdict(list)
@@ -77,7 +82,7 @@ def _likes(situation: Situation, ranks: dict[int, Rank]) -> Iterator[list[int]]:
 def _is_steady(
     ranks: dict[int, Rank], number: int, peers: list[int], usual: float, window: int
 ) -> bool:
-    """The gap must be far beyond sampling noise, and be there in every block, unlike a checkpoint."""
+    """The gap must be far beyond sampling noise, and in every block, unlike a checkpoint."""
     paces = ranks[number].paces[-window:]
     samples = sum(pace.samples for pace in paces)
     own = sum(pace.waits for pace in paces) / samples
@@ -93,8 +98,8 @@ def _is_steady(
     return sorted(gaps)[window // 6] >= (usual - own) / 3
 
 
-def _profile(rank: Rank, window: int) -> Counter[Frame]:
-    paces = rank.paces[-window:]
+def _profile(rank: Rank) -> Counter[Frame]:
+    paces = rank.paces[-PROFILED_BLOCKS:]
     samples = max(1, sum(pace.samples for pace in paces))
     percents: Counter[Frame] = Counter()
     for pace in paces:
@@ -103,10 +108,7 @@ def _profile(rank: Rank, window: int) -> Counter[Frame]:
 
 
 def _verdict(
-    situation: Situation,
-    found: dict[int, tuple[float, list[int]]],
-    shares: dict[int, float],
-    window: int,
+    situation: Situation, found: dict[int, tuple[float, list[int]]], shares: dict[int, float]
 ) -> Verdict:
     culprits = sorted(found)
     worst = min(culprits, key=shares.__getitem__)
@@ -117,7 +119,7 @@ def _verdict(
         f"rank {worst} waits for others {shares[worst]:.0%} of the time, and "
         f"{ranks_text(others)} {usual:.0%}"
     ]
-    own, theirs = (_profile(situation.ranks[number], window) for number in (worst, others[0]))
+    own, theirs = (_profile(situation.ranks[number]) for number in (worst, others[0]))
     site = ""
     for frame, _ in (own - theirs).most_common(1):
         site = places.place(frame)

@@ -1,10 +1,9 @@
 """Jobs, with their attempts, nodes and ranks."""
 
-import dataclasses
 from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import Connection, delete, or_, select
+from sqlalchemy import Connection, bindparam, delete, or_, select
 
 from rankwatch.server.records import Attempt, Job, Node, Page, Rank
 from rankwatch.server.storage import schema
@@ -13,16 +12,22 @@ from rankwatch.server.storage.schema import jobs
 
 RANKS_PER_ROW = 1000
 _JOB = columns_of(Job, jobs)
+_RELEASE_KEY = (
+    jobs.update()
+    .where(jobs.c.live_key == bindparam("key"), jobs.c.id != bindparam("keeper"))
+    .values(live_key=None)
+)
+
+
+def row_of(job: Job, key: str, token_id: str, replica: str) -> dict[str, object]:
+    own = {"live_key": None if job.ended_at else key, "token_id": token_id, "replica": replica}
+    return {column.name: getattr(job, column.name) for column in _JOB} | own
 
 
 def save(connection: Connection, job: Job, key: str, token_id: str, replica: str) -> None:
-    live_key = None if job.ended_at else key
-    if live_key:
-        connection.execute(
-            jobs.update().where(jobs.c.live_key == key, jobs.c.id != job.id).values(live_key=None)
-        )
-    row = dataclasses.asdict(job) | {"live_key": live_key, "token_id": token_id, "replica": replica}
-    upsert(connection, jobs, row)
+    if not job.ended_at:
+        connection.execute(_RELEASE_KEY, {"key": key, "keeper": job.id})
+    upsert(connection, jobs, row_of(job, key, token_id, replica))
 
 
 def discard(connection: Connection, job_id: str) -> None:
@@ -73,7 +78,14 @@ def attempts(connection: Connection, job_id: str) -> list[Attempt]:
 def save_members(
     connection: Connection, job_id: str, attempt: int, nodes: list[Node], ranks: list[Rank]
 ) -> None:
-    upsert(connection, schema.nodes, *({"job_id": job_id, **dataclasses.asdict(n)} for n in nodes))
+    upsert(
+        connection,
+        schema.nodes,
+        *(
+            {"job_id": job_id, "name": n.name, "exit_code": n.exit_code, "facts": n.facts}
+            for n in nodes
+        ),
+    )
     if not ranks:
         return
     table = schema.ranks

@@ -34,7 +34,7 @@ class Parcel:
 def add(
     connection: Connection, event: EventType, incident: Incident, endpoints: Sequence[Endpoint]
 ) -> None:
-    """An endpoint hears of an incident's end only if it has heard of the incident, and then always."""
+    """An endpoint hears of an incident's end if, and only if, it has heard of the incident."""
     query = select(deliveries.c.endpoint_id).where(deliveries.c.incident_id == incident.id)
     informed = set(connection.scalars(query))
     quiet = snoozed_until(connection, incident.job_id) is not None

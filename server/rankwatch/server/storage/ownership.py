@@ -1,6 +1,5 @@
 """Which replica runs which job. A lone server is one replica, and a new one after each start."""
 
-import dataclasses
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -83,8 +82,7 @@ def claim(
             job_store.save(connection, job, key, token_id, replica)
             return Claim(job, False)
         connection.execute(jobs.update().where(jobs.c.id == row.id).values(live_key=None))
-    values = dataclasses.asdict(fresh) | {"live_key": key, "token_id": token_id, "replica": replica}
-    connection.execute(jobs.insert(), values)
+    connection.execute(jobs.insert(), job_store.row_of(fresh, key, token_id, replica))
     job_store.start_attempt(connection, fresh.id, 1, fresh.started_at)
     return Claim(fresh, True)
 

@@ -1,6 +1,7 @@
 """What the storage modules share: packing records, upserts and keyset pages."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -28,17 +29,19 @@ def columns_of(kind: Any, table: Table) -> list[Column[Any]]:
     return [table.c[field.name] for field in dataclasses.fields(kind)]
 
 
-def upsert(connection: Connection, table: Table, *rows: Mapping[str, Any]) -> None:
-    if not rows:
-        return
-    statement: Any = (postgresql if connection.dialect.name == "postgresql" else sqlite).insert(
-        table
-    )
+@functools.cache
+def _upsert_statement(dialect: str, table: Table, names: tuple[str, ...]) -> Any:
+    statement: Any = (postgresql if dialect == "postgresql" else sqlite).insert(table)
     keys = [column.name for column in table.primary_key]
-    changes = {name: statement.excluded[name] for name in rows[0] if name not in keys}
-    connection.execute(
-        statement.on_conflict_do_update(index_elements=keys, set_=changes), list(rows)
-    )
+    changes = {name: statement.excluded[name] for name in names if name not in keys}
+    return statement.on_conflict_do_update(index_elements=keys, set_=changes)
+
+
+def upsert(connection: Connection, table: Table, *rows: Mapping[str, Any]) -> None:
+    if rows:
+        connection.execute(
+            _upsert_statement(connection.dialect.name, table, tuple(rows[0])), list(rows)
+        )
 
 
 def newest_first(
