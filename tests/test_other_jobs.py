@@ -118,6 +118,25 @@ def test_launcher(rig, server, name, launcher):
     assert CULPRIT in text_of(incident)
 
 
+@pytest.mark.parametrize("launcher", ["spawn", "fork"])
+def test_exception_that_mp_spawn_catches_is_reported_with_its_line(rig, server, name, launcher):
+    rig.start(
+        [*run_command(name), *LAUNCHERS[launcher]()],
+        server.env | {"PORT": str(free_port()), "CRASH": "1"},
+    )
+    assert (
+        server.alert(name)["summary"]
+        == f"rank 1 on node-0 raised KeyError at {line_of('launched.py', 'crash')[0]}"
+    )
+
+
+def test_job_that_drops_the_probe_is_judged_by_its_stacks(rig, server, name):
+    rig.start(
+        [*run_command(name), "env", "PYTHONPATH=", *torchrun(2), LAUNCHED, "plain"], server.env
+    )
+    assert server.alert(name, rig=rig)["summary"] == f"rank 1 on node-0 is blocked at {CULPRIT}"
+
+
 def test_nodes_whose_launcher_hides_in_a_script_are_one_job(rig, server, name):
     port = free_port()
     for node in 0, 1:

@@ -140,6 +140,13 @@ def queue_beside_telemetry():
     train()
 
 
+def pipe_beside_a_busy_child():
+    if join() == 1:
+        subprocess.Popen(["sh", "-c", "while :; do :; done"])
+        os.read(os.pipe()[0], 1)  # culprit
+    train()
+
+
 def marker_never_written():
     join()
     while not os.path.exists(shared_path("step-587.done")):

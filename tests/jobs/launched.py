@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 def step(number):
     if number == 20 and dist.get_rank() == 1:
+        if "CRASH" in os.environ:
+            raise KeyError("labels")  # crash
         os.read(os.pipe()[0], 1)  # culprit
     time.sleep(0.03)
 

@@ -7,6 +7,7 @@ from rankwatch.agent.launch import launch_of, task_identity
 from rankwatch.agent.outsider import Outsider
 from rankwatch.agent.probe_link import Identity, ProbeLink
 from rankwatch.agent.rank import Rank
+from rankwatch.agent.survey import PROBE_SECONDS, has_torch
 from rankwatch.wire.messages import Roster
 from rankwatch.wire.observations import Launch
 
@@ -34,8 +35,24 @@ class Census:
 
     def search(self, now: float) -> None:
         for pid, (rank, world_size) in self._tasks_under(self.root):
-            if pid not in self.ranks:
+            # Without a launcher, a Python that follows a rank is more likely a script's next step.
+            follows = not self._launchers and any(
+                r.identity.phase != "starting"
+                for r in self.ranks.values()
+                if r.identity.rank == rank
+            )
+            if pid not in self.ranks and not follows:
                 self._admit(pid, Identity(rank, world_size, "starting"), now)
+
+    def adopt_the_probeless(self, now: float) -> None:
+        """A script may have replaced PYTHONPATH, or Python may ignore it."""
+        for rank in self.living():
+            if rank.link:
+                rank.outsider = None
+            elif not rank.outsider and has_torch(rank.pid):
+                rank.torch_since = rank.torch_since or now
+                if now - rank.torch_since > PROBE_SECONDS:
+                    self.adopt(rank.pid, rank.identity, now)
 
     def _tasks_under(self, pid: int) -> Iterator[tuple[int, tuple[int, int]]]:
         if pid in self.ranks:
@@ -101,7 +118,7 @@ class Census:
         # After an elastic restart a node's ranks may have other numbers.
         renumbered = not self.living() and any(r.identity.phase != "starting" for r in ended)
         if holder in ended or renumbered:
-            self.generation += any(rank.link or rank.outsider for rank in ended)
+            self.generation += any(r.identity.phase != "starting" or r.demise.code for r in ended)
             for rank in ended:
                 self._drop(rank)
         elif holder:

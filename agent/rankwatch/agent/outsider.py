@@ -16,11 +16,13 @@ GLOO_TIMEOUT_SECONDS = 1800.0
 MAX_SOURCE_BYTES = 4 << 20
 # A thread that is stuck in one call on gloo does not wake. One that returns to it each step does.
 WAKEUPS_OF_PROGRESS = 3
+_TELLING_NAMES = re.compile(
+    rb"(?<=\.)(?:item|cpu|tolist|numpy|_cuda_synchronize|synchronize|wait|get)(?=\()|(?:\bos|store)(?=\.)"
+)
 
 
 def uses_gpu(pid: int) -> bool:
-    files = (procfs.link(f"{pid}/fd/{fd}") for fd in procfs.numbers_in(f"{pid}/fd"))
-    return any(file.startswith(("/dev/nvidia", "/dev/kfd")) for file in files)
+    return any(file.startswith(("/dev/nvidia", "/dev/kfd")) for file in procfs.open_files(pid))
 
 
 class Outsider:
@@ -128,13 +130,10 @@ def _has_backend_threads(pid: int) -> bool:
 
 
 def _names_on_line(pid: int, stack: Stack) -> tuple[str, ...]:
-    """The attributes and their owners on a line of source, as in `loss.item()`, without its
-    literals.
-    """
+    """Those names on a line of source that show a wait, as in `loss.item()`."""
     if not stack:
         return ()
     base = "root" if stack[0].file.startswith("/") else "cwd"
-    lines = procfs.read(f"{pid}/{base}/{stack[0].file}", MAX_SOURCE_BYTES).splitlines()
-    line = b"".join(lines[stack[0].line - 1 : stack[0].line]).decode(errors="replace")
-    code = re.sub(r"\".*\"|'.*'|#.*", "", line)
-    return tuple(sorted(set(re.findall(r"(?<=\.)\w+(?=\()|\b(?:os|\w*store\w*)(?=\.)", code))))
+    lines = procfs.read_regular(f"{pid}/{base}/{stack[0].file}", MAX_SOURCE_BYTES).splitlines()
+    line = b"".join(lines[stack[0].line - 1 : stack[0].line]).partition(b"#")[0]
+    return tuple(sorted({name.decode() for name in _TELLING_NAMES.findall(line)}))

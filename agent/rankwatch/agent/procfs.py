@@ -19,13 +19,25 @@ class Stat(NamedTuple):
 
 def read(path: str, limit: int = 4096) -> bytes:
     try:
-        file = os.open(f"/proc/{path}", os.O_RDONLY | os.O_NONBLOCK)
+        file = os.open(f"/proc/{path}", os.O_RDONLY)
         try:
             return os.read(file, limit)
         finally:
             os.close(file)
     except OSError:
         return b""
+
+
+def read_regular(path: str, limit: int) -> bytes:
+    """For a path that a job chose. Merely opening a device or a FIFO can do harm."""
+    try:
+        handle = os.open(f"/proc/{path}", os.O_PATH)
+    except (OSError, ValueError):
+        return b""
+    try:
+        return read(f"self/fd/{handle}", limit) if os.path.isfile(handle) else b""
+    finally:
+        os.close(handle)
 
 
 def link(path: str) -> str:
@@ -121,9 +133,12 @@ def is_python(pid: int) -> bool:
     return "python" in os.path.basename(link(f"{pid}/exe"))
 
 
+def open_files(pid: int) -> list[str]:
+    return [link(f"{pid}/fd/{fd}") for fd in numbers_in(f"{pid}/fd")]
+
+
 def socket_inodes(pid: int) -> list[int]:
-    targets = (link(f"{pid}/fd/{fd}") for fd in numbers_in(f"{pid}/fd"))
-    return [int(target[8:-1]) for target in targets if target.startswith("socket:[")]
+    return [int(target[8:-1]) for target in open_files(pid) if target.startswith("socket:[")]
 
 
 def read_all(path: str) -> str:

@@ -23,6 +23,7 @@ class Rank:
         self.link: ProbeLink | None = None
         self.outsider: Outsider | None = None
         self.tick = Tick(now, 0, now, now, (), None)
+        self.torch_since: float | None = None
         self.pace: Pace | None = None
         self.trouble = ""
         self.end: End | None = None

@@ -19,8 +19,6 @@ from rankwatch.agent.watcher import Watcher
 from rankwatch.wire.messages import Settings
 
 SURVEY_SECONDS = 2.0
-# A probe that is going to speak does so within this time of its process having loaded torch.
-PROBE_SECONDS = 4.0
 MAX_JOBS = 256
 MAX_STRANGERS = 4096
 PATIENCE_SECONDS = 3600.0
@@ -134,7 +132,7 @@ class Service:
             if pid in self._first_seen or (pid not in self._settled and survey.has_torch(pid))
         }
         self._settled &= pids
-        ripe = [pid for pid, at in self._first_seen.items() if now - at >= PROBE_SECONDS]
+        ripe = [pid for pid, at in self._first_seen.items() if now - at >= survey.PROBE_SECONDS]
         fresh = {pid for pid in ripe if pid not in self._settled and pid not in self._strangers}
         for pid in ripe:
             if pid not in self._settled and not _is_under_run(pid):

@@ -7,6 +7,9 @@ from rankwatch.agent import procfs, spy
 from rankwatch.agent.launch import launch_of, task_identity
 from rankwatch.agent.probe_link import Identity
 
+# A probe that is going to speak does so within this time of its process having loaded torch.
+PROBE_SECONDS = 4.0
+
 
 @dataclass
 class Found:

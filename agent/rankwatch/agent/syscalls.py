@@ -31,7 +31,6 @@ _CHANNELS = {
     "nanosleep": Wait("sleep"),
     "pause": Wait("sleep"),
     "futex": Wait("lock"),
-    "pipe": Wait("pipe"),
     "do_wait": Wait("child"),
     "poll": Wait("poll"),
     "select": Wait("poll"),
@@ -93,12 +92,19 @@ def _descriptor(pid: int, fd: int, sockets: Mapping[int, Connection]) -> Wait:
     if target.startswith("socket:["):
         connection = sockets.get(int(target[8:-1]))
         if connection is None:
-            return Wait("pipe", "a local socket")
+            return Wait("socket", "a local process")
         peer = f"{connection.peer_address}:{connection.peer_port}"
         return Wait("socket", peer if connection.peer_port else f"port {connection.local_port}")
     if fd <= 2:
         return Wait("pipe", f"its {'stdout' if fd == 1 else 'stderr'}, which nobody reads")
-    return Wait("pipe") if target.startswith("pipe:") else _file(pid, target)
+    return _pipe(pid, target) if target.startswith("pipe:") else _file(pid, target)
+
+
+def _pipe(pid: int, pipe: str) -> Wait:
+    for child in procfs.descendants(pid):
+        if pipe in procfs.open_files(child) and (stat := procfs.stat(child)):
+            return Wait("child", f"{stat.name} (pid {child}), through a pipe")
+    return Wait("pipe")
 
 
 def _file(pid: int, path: str) -> Wait:

@@ -81,10 +81,12 @@ def _spied(
 ) -> Iterator[Task]:
     known = {thread.ident: thread for thread in threads}
     spied = [thread for thread in spy.dump(pid) if not _is_probe(thread.stack())]
-    main = spy.trainer(pid, spied)
+    main, tids = spy.trainer(pid, spied), procfs.numbers_in(f"{pid}/task")
     for thread in spied:
         own = known.get(thread.thread_id)
-        tid = own.tid if own else pid if thread is main and not known else thread.os_thread_id or 0
+        tid = pid if thread is main else thread.os_thread_id or 0
+        if own and own.tid in tids:  # In a container, the probe's ids are not ours.
+            tid = own.tid
         name = own.name if own else thread.thread_name or "thread"
         yield Task(
             pid,

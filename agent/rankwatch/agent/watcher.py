@@ -154,6 +154,7 @@ class Watcher:
                     rank.link = link
                 else:
                     census.claim(link, now)
+            census.adopt_the_probeless(now)
         failed = any(
             r.demise.code or (r.end and (r.end.error or r.end.code)) for r in census.ranks.values()
         )

@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import threading
 import time
 import traceback
 from types import FrameType
 from typing import Any, Callable
 
 from . import frames
+from .ownership import RUNTIME, ownership
 
 MAX_MESSAGE_CHARS = 2000
+_SHUTDOWN = getattr(getattr(threading, "_shutdown", None), "__code__", None)
 
 
 def describe_error(error: BaseException | None) -> dict[str, Any]:
@@ -45,6 +48,7 @@ class Ending:
         ]
         self.script = scripts[-1] if scripts else None
         self.call: dict[str, Any] = {}
+        self.repeated = False
         self.announce = announce
         self.pid = os.getpid()
 
@@ -74,21 +78,27 @@ class Ending:
             # mp.spawn and Hydra catch the exception, and call exit while they handle it.
             **(describe_error(sys.exc_info()[1]) if code else {}),
         }
-        # multiprocessing ends a forked child with os._exit, after the call that tells why.
-        if not (final and self.call):
+        # multiprocessing, and `except SystemExit`, exit once more after the call that tells why.
+        by_runtime = ownership(caller.f_code.co_filename) == RUNTIME
+        echo = by_runtime or isinstance(sys.exc_info()[1], SystemExit)
+        self.repeated = echo and "error" not in call and self.call.get("code") == call["code"]
+        if not self.repeated:
             self.call = call
         if final:
             self.announce(self.call)
 
     def script_has_ended(self, stack: list[FrameType]) -> bool:
-        return self.script is not None and self.script not in stack
+        """A child of multiprocessing waits for its threads with its script still on the stack."""
+        if self.script is None:
+            return False
+        return self.script not in stack or (bool(stack) and stack[0].f_code is _SHUTDOWN)
 
     def describe(self) -> dict[str, Any]:
         """Call this once the script has ended."""
         script, self.script = self.script, None  # Kept, it would change the order of finalisers.
         last = [frames.place(script)] if script else []
         # An exit call may have been caught long ago. Then the script has moved on since.
-        if self.call and (not last or self._is_fresh(last[0])):
+        if self.call and (self.repeated or not last or self._is_fresh(last[0])):
             return self.call
         error = describe_error(getattr(sys, "last_value", None))
         return {"at": time.monotonic(), "frames": last, **error}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import socket
 import struct
 import threading
@@ -30,6 +31,8 @@ class Line:
         self.socket.setblocking(False)
         self.unsent = b""
         self.lock = threading.Lock()
+        self.poller = select.poll()
+        self.poller.register(self.socket, select.POLLIN)
         folder_fd = os.open(folder, os.O_PATH)
         try:
             self.socket.connect(address(folder_fd))
@@ -53,9 +56,14 @@ class Line:
         finally:
             self.lock.release()
 
-    def requests(self) -> bytes:
-        """What the agent asks for, a letter each."""
-        try:
-            return self.socket.recv(64)
-        except BlockingIOError:
+    def requests(self, timeout: float) -> bytes:
+        """Wait for what the agent asks for, a letter each. It raises after a hang-up."""
+        if not self.poller.poll(1000 * timeout):
             return b""
+        asked = self.socket.recv(64)
+        if not asked:
+            raise ConnectionError
+        return asked
+
+    def stop_listening(self) -> None:
+        self.socket.shutdown(socket.SHUT_RD)

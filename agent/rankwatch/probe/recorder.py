@@ -36,7 +36,7 @@ class Recorder:
 
     def __init__(self, torch: Any, groups: list[Group]) -> None:
         self.native = torch._C._distributed_c10d
-        self.numbers_transfers = _version(torch) < (2, 5)
+        self.version = _version(torch)
         self.groups: dict[str, list[Group]] = {}
         for group in groups:
             if self._records(group.backend):
@@ -55,7 +55,8 @@ class Recorder:
         waits = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT"))
         if backend == "nccl" and waits not in (None, "0"):
             return False
-        known = backend == "gloo" or backend in _DUMPS
+        # Before 2.4 a dump always has stacks, which would hold the GIL for seconds.
+        known = self.version >= (2, 4) and (backend == "gloo" or backend in _DUMPS)
         return known and hasattr(self.native, _DUMPS.get(backend, _SHARED_DUMP))
 
     def recorded(self) -> list[str]:
@@ -81,7 +82,7 @@ class Recorder:
             for group in groups:
                 own = _own(entries, group)
                 waiting, done = ops_of(own, group.id, group.ranks, now_ns, keep)
-                if self.numbers_transfers and any(map(is_p2p, own)):
+                if self.version < (2, 5) and any(map(is_p2p, own)):
                     # Until 2.5 transfers shift a rank's numbers, so members' numbers differ.
                     waiting, done = [{**op, "seq": 0} for op in waiting], []
                 pending += [{**op, "overtaken": op["order"] < last_done} for op in waiting]

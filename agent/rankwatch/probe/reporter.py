@@ -18,10 +18,9 @@ from .ending import Ending, handled_error
 from .line import ASK_HISTORY, ASK_OPS, ASK_RESCUE, Line, peer_pid
 from .progress import Progress
 
-POLL_SECONDS = 0.1
-MAX_POLL_SECONDS = 0.5
-MAX_CPU_SHARE = 0.004
-POLLS_PER_TICK = 3
+MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.1, 0.25
+MAX_CPU_SHARE = 0.0017
+TICK_SECONDS = 0.25
 PR_SET_PTRACER = 0x59616D61
 
 
@@ -43,19 +42,19 @@ class Reporter:
         self.progress = Progress(time.monotonic())
         self.trainer = threading.main_thread()
         self.ended = False
-        self.running, self.stopped = threading.Lock(), threading.Lock()
-        self.running.acquire()
+        self.stopped = threading.Lock()
         self.stopped.acquire()
         # Under Yama only ancestors may read a process, and the agent's py-spy is a cousin.
         ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_ulong(peer_pid(self.line.socket)), 0, 0, 0)
-        rescue.start_quietly(self._run)
         self.active = True
+        rescue.start_quietly(self._run)
 
     def stop(self) -> None:
         """A thread that is inside torch when the interpreter finalises aborts the process."""
         if self.active:
             self.active = False
-            self.running.release()
+            with contextlib.suppress(OSError):
+                self.line.stop_listening()
             self.stopped.acquire(timeout=5)
             with contextlib.suppress(Exception):
                 self._identify(None, "")
@@ -84,29 +83,29 @@ class Reporter:
             self.line.send("end", **ending)
 
     def _run(self) -> None:
-        jitter, interval, polls = random.Random(), POLL_SECONDS, 0
+        jitter, interval, ticked_at = random.Random(), MIN_POLL_SECONDS, 0.0
         try:
             self.line.send("hello", tid=threading.get_native_id())
-            # Jitter keeps the samples from falling into step with the training loop.
-            while not self.running.acquire(timeout=interval * jitter.uniform(0.6, 1.4)):
-                polls += 1
-                before = time.thread_time()
+            before = time.thread_time()
+            while self.active:
+                # Jitter keeps the samples from falling into step with the training loop.
+                asked = self.line.requests(interval * jitter.uniform(0.6, 1.4))
+                tick = time.monotonic() - ticked_at >= TICK_SECONDS
+                ticked_at = time.monotonic() if tick else ticked_at
                 try:
-                    asked = self._poll(polls % POLLS_PER_TICK == 0)
-                except OSError:  # The agent is gone.
-                    return
+                    self._poll(asked, tick)
                 except Exception as error:  # Often torch's tables, caught half changed.
                     self.line.send("trouble", error=repr(error))
-                    continue
+                cost, before = time.thread_time() - before, time.thread_time()
                 if not asked:
-                    wanted = (time.thread_time() - before) / MAX_CPU_SHARE
-                    interval += (min(max(wanted, POLL_SECONDS), MAX_POLL_SECONDS) - interval) / 8
-        except Exception:  # Nothing may reach the job's stderr.
+                    wanted = min(max(cost / MAX_CPU_SHARE, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
+                    interval += (wanted - interval) / 8
+        except Exception:  # Mostly a hang-up. Nothing may reach the job's stderr.
             pass
         finally:
             self.stopped.release()
 
-    def _poll(self, tick: bool) -> bool:
+    def _poll(self, asked: bytes, tick: bool) -> None:
         now = time.monotonic()
         main_stack, stack = self._stacks()
         call = frames.c10d_call(stack)
@@ -120,7 +119,6 @@ class Reporter:
             self.progress.peers.add(calls.op_in(call, self.groups).get("peer") or 0)
         if self.ending.script_has_ended(main_stack):
             self._end(self.ending.describe())
-        asked = self.line.requests()
         if ASK_RESCUE in asked:
             self.unreadable, asked = True, asked.replace(ASK_RESCUE, b"")
             rescue.dump_on_signal(self.line)
@@ -130,7 +128,6 @@ class Reporter:
             self._tick(now)
         if asked:
             self._answer(asked, reading)
-        return bool(asked)
 
     def _stacks(self) -> tuple[list[FrameType], list[FrameType]]:
         """The main thread's stack and the trainer's. Ray runs the user's code in another thread."""

@@ -13,6 +13,8 @@ from rankwatch.diagnosis.wording import byte_rate
 from rankwatch.wire.observations import NETWORK_TID, REAPED_TID, Activity, Inspection, Stack, Task
 
 WORKING_SECONDS = 2.0
+# No thread or child of the rank can end these waits.
+_SELF_CONTAINED = ("file", "file_lock", "stdin", "pipe")
 
 Reason = Literal["loader", "exit", "thread", "gil", "child", "lock_file", "poll", "other"]
 
@@ -74,11 +76,11 @@ def conduct_of(rank: Rank) -> Conduct:
     reason, awaited, delegate = _awaited(inspection, main, standstill.polls)
     counted = {(task.pid, task.tid) for task in (main, *awaited)}
     listed = {task.pid for task in inspection.tasks}
-    if main.wait.kind not in ("sleep", "file", "file_lock", "stdin") or reason == "poll":
+    if main.wait.kind not in ("sleep", *_SELF_CONTAINED) or reason in ("poll", "child"):
         counted |= {(pid, NETWORK_TID) for pid, _ in counted} | {(main.pid, REAPED_TID)}
         # Children come and go faster than inspections.
         counted |= {(a.pid, a.tid) for a in standstill.activity if a.pid not in listed}
-    if main.wait.kind in ("", "lock", "poll") or reason == "poll":
+    if (main.wait.kind in ("", "lock", "poll") and reason != "loader") or reason == "poll":
         # Native threads, such as a tokenizer's or a downloader's, have no task.
         tids = {task.tid for task in inspection.tasks}
         counted |= {(a.pid, a.tid) for a in standstill.activity if a.tid > 0 and a.tid not in tids}
@@ -116,7 +118,10 @@ def _awaited(
     if places.inside(stack, "torch/utils/data/dataloader.py", "_try_get_data", "_shutdown_workers"):
         workers = [task for task in others if is_loader_worker(task)]
         stopped = [task for task in workers if task.name.endswith("(stopped)")]
-        return "loader", useful, _first_in_own_code(workers) or next(iter(stopped), None)
+        feeders = [
+            t for t in useful if t not in threads or places.inside(t.frames, "/pin_memory.py")
+        ]
+        return "loader", feeders, _first_in_own_code(workers) or next(iter(stopped), None)
     if places.inside(stack, "threading.py", "_shutdown"):
         lingering = [task for task in threads if task.frames and not task.daemon]
         return (
@@ -129,7 +134,7 @@ def _awaited(
     if (
         kind == "child"
         or places.inside(stack, "/subprocess.py")
-        or places.inside(stack, "multiprocessing/", "join", "get", "map", "wait", "next")
+        or places.inside(stack, "multiprocessing/", "join", "get", "map", "wait", "next", "recv")
     ):
         return "child", helpers, _first_in_own_code(children) or next(iter(children), None)
     if places.inside(stack, "file_baton.py") or places.inside(stack, "filelock"):
@@ -138,9 +143,9 @@ def _awaited(
         return "thread", helpers, _first_in_own_code(helpers)
     if kind == "sleep":
         return ("poll", helpers, None) if polls else ("other", [], None)
-    if kind in ("file", "file_lock", "stdin"):
+    if kind in _SELF_CONTAINED:
         return "other", [], None
-    return "other", children if kind in ("pipe", "socket") else helpers, None
+    return "other", children if kind == "socket" else helpers, None
 
 
 def _first_in_own_code(tasks: list[Task]) -> Task | None:

@@ -63,6 +63,8 @@ def create_app(config: Config, engine: Engine) -> FastAPI:
         docs_url=None,  # Both of these load from the internet.
         redoc_url=None,
         redirect_slashes=False,
+        # It would export URLs, and a login link is one.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.config, app.state.monitor, app.state.gate = (
         config,

@@ -188,6 +188,8 @@ class LiveJob:
         job, before = self.job, (self.job.state, self.job.incident_id, self.job.world_size)
         if self.docket.review(assessment, seen, now):
             self._members_changed, self._rows_at = True, float("-inf")
+            if len(self.picture.agents) >= LARGE_FROM_AGENTS:  # People are about to look.
+                self._new_rows = asyncio.create_task(self._renew_rows())
         job.state, job.note, incident = assessment.state, assessment.note, self._current_incident()
         if incident and incident.severity == "critical" and job.state not in ("suspended", "lost"):
             job.state, job.note = "stalled", incident.summary

@@ -63,7 +63,20 @@ class RankDetail:
     silent_seconds: float | None = None
 
 
+_Grouping = list[tuple[str, str, dict[int, list[Rank]]]]
+_last_grouped: tuple[list[Rank], _Grouping] = [], []
+
+
 def groups_of(ranks: list[Rank], start: int, limit: int) -> Page[GroupProgress]:
+    global _last_grouped
+    if _last_grouped[0] is not ranks:  # A large job's rows serve many requests.
+        _last_grouped = ranks, _grouped(ranks)
+    order = _last_grouped[1]
+    groups = [_group(*each) for each in order[start : start + limit]]
+    return Page(groups, str(start + limit) if len(order) > start + limit else None)
+
+
+def _grouped(ranks: list[Rank]) -> _Grouping:
     by_group: dict[str, dict[int, list[Rank]]] = defaultdict(lambda: defaultdict(list))
     names: dict[str, str] = {}
     troubled: set[str] = set()
@@ -73,14 +86,12 @@ def groups_of(ranks: list[Rank], start: int, limit: int) -> Page[GroupProgress]:
             names[counter.group] = counter.name
         if rank.culprit:
             troubled.update(counter.group for counter in rank.counters)
-    # Ranks that advance are sampled at different times, so a difference alone does not reorder
-    # them.
+    # Ranks that advance are sampled at different times, so their numbers differ anyway.
     stalled = any(rank.state == "waiting" for rank in ranks)
     order = sorted(
         by_group, key=lambda key: (key not in troubled, not (stalled and len(by_group[key]) > 1))
     )
-    groups = [_group(key, names[key], by_group[key]) for key in order[start : start + limit]]
-    return Page(groups, str(start + limit) if order[start + limit :] else None)
+    return [(key, names[key], by_group[key]) for key in order]
 
 
 def _group(key: str, name: str, by_seq: dict[int, list[Rank]]) -> GroupProgress:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from rankwatch.diagnosis import places, stance
-from rankwatch.diagnosis.evidence import by_class, classes, conclude, who
+from rankwatch.diagnosis.evidence import MAX_LINKS, by_class, classes, conclude, who
 from rankwatch.diagnosis.situation import Situation
-from rankwatch.diagnosis.verdict import Verdict
+from rankwatch.diagnosis.verdict import Link, Verdict
 from rankwatch.diagnosis.wording import agree, ranks_text
 
 PROOF_SECONDS = 1.0
@@ -29,9 +31,12 @@ def check(situation: Situation) -> Verdict | None:
             else "a wait for a transfer or the store"
         )
 
+    def awaited_by(number: int) -> tuple[int, ...]:
+        return tuple(sorted({n for m in graph.meetings_of.get(number, ()) for n in m.absent}))
+
     def describe(same: list[int]) -> Iterator[str]:
         trail = places.trail(situation.main_stack(same[0]))
-        awaited = {n for m in graph.meetings_of.get(same[0], ()) for n in m.absent}
+        awaited = awaited_by(same[0])
         yield (
             f"{ranks_text(same)} {agree(same, 'waits', 'wait')}"
             f"{f' for {ranks_text(awaited)}' if awaited else ''} in {op_of(same[0])}"
@@ -39,13 +44,14 @@ def check(situation: Situation) -> Verdict | None:
         )
 
     meetings = graph.behind(members)
-    facts = list(by_class(classes(members, op_of), describe))
+    sides = classes(members, op_of)
+    facts = list(by_class(sides, describe))
     if others := {number for meeting in meetings for number in meeting.waiters} - set(members):
         facts.append(f"{ranks_text(others)} only {agree(others, 'waits', 'wait')} for them")
     site = places.site(situation.main_stack(culprits[0]))
     rest = sorted(set(members) - set(culprits))
     transfers = all(number not in graph.ops or graph.ops[number][0].p2p for number in members)
-    return conclude(
+    verdict = conclude(
         situation,
         "deadlock",
         culprits,
@@ -61,6 +67,10 @@ def check(situation: Situation) -> Verdict | None:
         chain=False,
         op=op_of(culprits[0]),
     )
+    links = [Link(tuple(side), op_of(side[0]), awaited_by(side[0])) for side in sides[:MAX_LINKS]]
+    if others:
+        links.append(Link(tuple(sorted(others)), "later ops", tuple(members)))
+    return replace(verdict, links=tuple(links))
 
 
 def _has_lasted(situation: Situation, cycle: list[int]) -> bool:
@@ -109,4 +119,4 @@ def _all_wait_unseen(situation: Situation) -> list[int]:
             return []
     everyone = [rank.number for rank in situation.living]
     lasted = situation.together_seconds(everyone) >= situation.stall_after
-    return vague if lasted and len(everyone) > 1 else []
+    return vague if lasted and len(vague) > 1 else []

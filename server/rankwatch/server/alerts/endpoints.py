@@ -68,7 +68,7 @@ def parse_endpoint(text: str) -> Endpoint:
         raise ValueError("PagerDuty needs its routing key: add #key=... to the URL")
     return Endpoint(
         id=hashlib.sha256(text.strip().encode(errors="replace")).hexdigest()[:16],
-        label=f"{kind} at {host}",
+        label=f"{'webhook' if kind == 'standard' else kind} at {host}",
         format=kind,
         url=url,
         key=options.get("key", ""),

@@ -8,7 +8,7 @@ from itertools import islice
 from rankwatch.server.records import Rank
 
 MAX_CELLS = 256
-MAX_ROWS = 32
+MAX_ROWS = 16
 # The worst state in a block of ranks is the one that it shows.
 _SEVERITY = (
     "culprit",
@@ -73,10 +73,19 @@ def rank_map(ranks: list[Rank], first: int, last: int, node: str | None) -> Rank
             )
     rows = ranks
     if len(ranks) > MAX_ROWS:
-        worst_first = (
-            rank for state in _SEVERITY if totals[state] for rank in ranks if look(rank) == state
+        # A few of each state and op tell more than the first ones would.
+        alike: dict[tuple[str, str], list[Rank]] = defaultdict(list)
+        for rank in ranks:
+            alike[
+                "culprit" if rank.culprit else rank.state, rank.op * (rank.state == "waiting")
+            ].append(rank)
+        kinds = sorted(alike, key=lambda kind: (_SEVERITY.index(kind[0]), len(alike[kind])))
+        samples = (
+            rank
+            for kind in kinds
+            for rank in alike[kind][: MAX_ROWS if kind[0] == "culprit" else 3]
         )
-        rows = list(islice(worst_first, MAX_ROWS))
+        rows = list(islice(samples, MAX_ROWS))
     return RankMap(
         [(state, totals[state]) for state in _SEVERITY if totals[state]],
         nodes,
