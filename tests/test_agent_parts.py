@@ -80,14 +80,14 @@ def test_long_steps_become_usual_and_a_rare_checkpoint_does_not():
 @pytest.mark.parametrize(
     ("command", "launch"),
     [
-        ("torchrun --standalone --nproc-per-node 8 t.py --nnodes 9", Launch(1, False, None, 8, "")),
+        ("torchrun --standalone --nproc-per-node 8 t.py --nnodes 9", Launch(1, False, None, "")),
         (
             "python -m torch.distributed.launch --nnodes=2 --node_rank 1 --master_addr h t.py",
-            Launch(2, False, 1, 1, "h:29500"),
+            Launch(2, False, 1, "h:29500"),
         ),
         (
             "/v/bin/torchrun --nnodes 2:4 --rdzv-backend c10d --rdzv-endpoint h -m pkg",
-            Launch(2, True, None, 1, "h:29400"),
+            Launch(2, True, None, "h:29400"),
         ),
         ("python train.py", None),
     ],

@@ -113,6 +113,16 @@ def test_agent_cannot_write_into_another_tokens_job(server, name):
         assert server.get(f"/jobs/{job_id}")["ended_at"] is None
 
 
+def test_last_report_that_is_sent_twice_makes_no_second_job(server, name):
+    job_id = ""
+    for _ in range(2):
+        with agent(server, name, job_id=job_id, leaving=True) as socket:
+            job_id = messages.DOWNWARD.decode(socket.recv(30)).job_id
+            socket.send(messages.encode(Report(exit=Exit(0))))
+            assert refusal(socket) == ""
+        assert server.job(name, "finished")["id"] == job_id
+
+
 def test_login_cookie_is_safe_and_other_sites_cannot_use_it(server):
     with httpx.Client(base_url=server.url, trust_env=False) as browser:
         expired = write_pass(server.token, "login", "admin", 1)

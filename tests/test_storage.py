@@ -125,6 +125,14 @@ def test_job_is_rejoined_only_with_its_own_token(db):
     assert (again.job.id, again.is_new, stranger.is_new) == (first.job.id, False, True)
 
 
+def test_job_that_nobody_reports_is_given_up_unless_it_is_suspended(db):
+    an_hour_ago = utc_now() - timedelta(hours=1)
+    silent, watched = (stored_job(db, updated_at=an_hour_ago) for _ in range(2))
+    stored_job(db, updated_at=an_hour_ago, state="suspended")
+    assert ownership.abandon(db, utc_now() - timedelta(minutes=2), {watched.id}) == [silent.id]
+    assert jobs.get(db, silent.id).state == "lost"
+
+
 def test_retention_thins_history_and_keeps_incidents_with_their_evidence(db):
     now = utc_now()
     quiet, troubled = (stored_job(db, ended_at=now) for _ in range(2))

@@ -12,8 +12,9 @@ from rankwatch.agent.outsider import Outsider
 from rankwatch.agent.probe_link import ProbeLink, Reading
 from rankwatch.agent.rank import Rank
 from rankwatch.agent.redaction import redact
+from rankwatch.probe.frames import SETUP_CALLS, is_c10d_call
 from rankwatch.probe.line import ASK_HISTORY, ASK_OPS, ASK_THREADS
-from rankwatch.wire.observations import MAX_TEXT_CHARS, Inspection, Raised, Task
+from rankwatch.wire.observations import MAX_TEXT_CHARS, Inspection, Op, Raised, Task
 
 ANSWER_SECONDS = 1.2
 HISTORY_SECONDS = 60.0
@@ -166,7 +167,7 @@ class Inspector:
         if reading is None or (
             rank.outsider and any(task.holds_gil for task in found) and not reading.call
         ):
-            return inspection
+            return replace(inspection, call=_setup_call(rank, found))
         if case.history and case.history.changes == reading.changes:
             reading.pending, reading.finished = case.history.pending, case.history.finished
             reading.asked += ASK_OPS.decode()
@@ -186,3 +187,10 @@ class Inspector:
             groups_made=reading.groups_made,
             handling=raised and Raised(redact(raised.error)[:MAX_TEXT_CHARS], raised.frames),
         )
+
+
+def _setup_call(rank: Rank, found: list[Task]) -> Op | None:
+    """Old torch waits for the store with the GIL held, so the probe cannot say that it does."""
+    main = next((task.frames for task in found if task.tid == rank.pid), ())
+    calls = (f.function for f in reversed(main) if is_c10d_call(f.function, f.file))
+    return next((Op(name) for name in calls if name in SETUP_CALLS), None)

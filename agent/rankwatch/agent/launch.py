@@ -9,6 +9,8 @@ from rankwatch.wire.observations import MAX_RANKS, Launch
 
 _TORCHRUN = re.compile(r"(^|/)torchrun$|^torch\.distributed\.(run|launch)$")
 _SWITCHES = {"standalone", "module", "m", "no-python", "run-path", "use-env", "virtual-local-rank"}
+# What Slurm calls a job that nobody has named.
+_UNTELLING_NAMES = {"", "bash", "sh", "wrap", "interactive", "rankwatch"}
 _TASK_VARIABLES = [
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -63,7 +65,6 @@ def launch_of(command: Sequence[str], environment: Mapping[str, str]) -> Launch 
         nodes=_number(least) or 1,
         elastic=bool(elastic),
         node_rank=_number(options.get("node-rank", "0")) if static else None,
-        ranks_per_node=_number(options.get("nproc-per-node", "1")) or 0,
         master=master[:300],
     )
 
@@ -81,7 +82,8 @@ def default_name(command: Sequence[str], environment: Mapping[str, str]) -> str:
     scripts = [word for word in command if word.endswith((".py", ".sh")) and " " not in word]
     modules = [b for a, b in pairwise(command) if a == "-m"]
     script = (scripts or [m for m in modules if not _TORCHRUN.search(m)] or command)[0]
-    return environment.get("SLURM_JOB_NAME") or os.path.basename(script) or "job"
+    given = environment.get("SLURM_JOB_NAME", "")
+    return given if given not in _UNTELLING_NAMES else os.path.basename(script) or "job"
 
 
 def shared_key(master: str, environment: Mapping[str, str]) -> str:

@@ -6,7 +6,7 @@ import time
 
 from rankwatch.agent import procfs, spy
 from rankwatch.agent.probe_link import Identity, Reading, Tick
-from rankwatch.probe.frames import DDP_CALLS, P2P_CALLS, SETUP_CALLS, is_c10d_call
+from rankwatch.probe.frames import DDP_CALLS, P2P_CALLS, SETUP_CALLS, is_backward, is_c10d_call
 from rankwatch.probe.groups import DEFAULT_TIMEOUT_SECONDS
 from rankwatch.probe.line import ASK_OPS
 from rankwatch.wire.observations import Group, Op, Stack
@@ -117,7 +117,7 @@ def _call_in(stack: Stack) -> int | None:
     """The index of the frame in which the thread may wait for its peers."""
     calls = [index for index, frame in enumerate(stack) if is_c10d_call(frame.function, frame.file)]
     setups = [index for index in calls if stack[index].function in SETUP_CALLS]
-    if stack and stack[0].function.endswith("backward") and "/torch/autograd/" in stack[0].file:
+    if stack and is_backward(stack[0].file, stack[0].function):
         calls.append(0)
     return next(iter(setups[-1:] + calls), None)
 

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from rankwatch.agent.uplink import Uplink
 from rankwatch.agent.watcher import Watcher
 from rankwatch.wire.messages import Exit, Report
@@ -34,6 +36,7 @@ class Reporting:
 
     def finish(self, patience_seconds: float, persist: bool = False) -> bool:
         """Return whether the server has the last report. Only with `persist` is it tried again."""
+        self.uplink.hello = replace(self.uplink.hello, leaving=True)
         self._say_farewell(self._watcher.report, patience_seconds, persist)
         self._obey()
         if self._watcher.termination:

@@ -1,6 +1,7 @@
 """The agent's connection to the server, kept up by a thread of its own."""
 
 import contextlib
+import logging
 import queue
 import random
 import threading
@@ -18,6 +19,8 @@ from rankwatch.wire.messages import Downward, Hello, Report, Welcome, WireError
 CONNECT_SECONDS = 5.0
 RETRY_SECONDS = (0.2, 0.5, 1.0, 2.0)
 MAX_QUEUED_REPORTS = 16
+# The library would log to stderr, which is the job's.
+_SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 
 
 class Server(NamedTuple):
@@ -109,6 +112,7 @@ class Uplink:
             compression=None,
             open_timeout=CONNECT_SECONDS,
             close_timeout=1,
+            logger=_SILENT,
         ) as connection:
             with contextlib.suppress(ConnectionClosed):  # The read below gives the reason.
                 connection.send(messages.encode(self.hello))
@@ -125,6 +129,8 @@ class Uplink:
             with contextlib.suppress(ConnectionClosed):
                 while (data := session.get()) is not None:
                     connection.send(data)
+            if connection.close_code == CloseCode.POLICY_VIOLATION:
+                raise WireError(connection.close_reason)
 
     def _listen(self, connection: ClientConnection, session: queue.Queue[bytes | None]) -> None:
         with contextlib.suppress(ConnectionClosed, WireError):

@@ -65,6 +65,10 @@ def is_c10d_call(function: str, file: str) -> bool:
     return function in DDP_CALLS or (function in _CALLS and file.endswith("distributed_c10d.py"))
 
 
+def is_backward(file: str, function: str) -> bool:
+    return function.endswith("backward") and "/torch/autograd/" in file
+
+
 def c10d_call(stack: list[FrameType]) -> FrameType | None:
     """The call of torch.distributed that a stack is in. Set-up wins over the barrier inside it."""
     found = None

@@ -62,9 +62,15 @@ class Progress:
             self.instruction, self.moved_at = instruction, now
         self.samples += 1
         self.place = frames.own_place(stack)
-        if call or any(
-            completed != enqueued and now - self.status_at[index] < STALE_STATUS_SECONDS
-            for index, (completed, enqueued) in enumerate(status)
+        # With no recorder, DDP's wait for its gradients shows only as time in the backward pass.
+        in_backward = not status and frames.is_backward(*frames.place(stack[0])[::2])
+        if (
+            call
+            or in_backward
+            or any(
+                completed != enqueued and now - self.status_at[index] < STALE_STATUS_SECONDS
+                for index, (completed, enqueued) in enumerate(status)
+            )
         ):
             self.waits += 1
             self.joined_early = self.joined_early or frames.has_joined_early(stack)

@@ -16,7 +16,7 @@ RECENT_OPS = 4
 HISTORY_OPS = 64
 _OLD_SIZE, _NEW_SIZE = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
 _STATUS = re.compile(rb'completed_collective":"(-?\d+)","last_enqueued_collective":"(-?\d+)')
-_DUMPS = {"nccl": "_dump_nccl_trace", "xccl": "_dump_xccl_trace"}
+_DUMPS = {"nccl": "_dump_nccl_trace", "nccl-legacy": "_dump_nccl_trace", "xccl": "_dump_xccl_trace"}
 _SHARED_DUMP = "_dump_fr_trace"
 
 
@@ -53,7 +53,10 @@ class Recorder:
             return False
         # With blocking wait no watchdog retires entries. The stack shows the op instead.
         waits = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT"))
-        if backend == "nccl" and waits not in (None, "0"):
+        if backend.startswith("nccl") and waits not in (None, "0"):
+            return False
+        # The `nccl2` back end has a recorder of its own, which Python cannot dump (2.14).
+        if backend == "nccl" and os.environ.get("TORCH_DIST_USE_NCCL2") == "1":
             return False
         # Before 2.4 a dump always has stacks, which would hold the GIL for seconds.
         known = self.version >= (2, 4) and (backend == "gloo" or backend in _DUMPS)

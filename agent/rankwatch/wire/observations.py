@@ -250,7 +250,6 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     nodes: Count = 0
     elastic: bool = False
     node_rank: int | None = None
-    ranks_per_node: int = 0
     master: Text = ""
 
 

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import time
 
+import click
+
 from rankwatch.agent.uplink import Server, UnreachableError
 from rankwatch.cli import options, state
 
@@ -20,7 +22,10 @@ _SERVE_ONLY = (
 
 
 def given(url: str) -> Server:
-    return Server(*(state.server_at(url, options.token_from_environment()) or (url, "")))
+    try:
+        return Server(*(state.server_at(url, options.token_from_environment()) or (url, "")))
+    except click.ClickException as error:
+        raise UnreachableError(error.message) from None
 
 
 def running() -> Server | None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from rankwatch.diagnosis import places
 from rankwatch.diagnosis.conduct import main_task
 from rankwatch.diagnosis.snapshot import Rank
+from rankwatch.probe.frames import is_backward
 from rankwatch.wire.observations import Group, Inspection, Op
 
 SETUP_OPS = frozenset({"init_process_group", "new_group", "split_group"})
@@ -41,7 +42,7 @@ def is_in_work_wait(inspection: Inspection) -> bool:
 
 def is_in_backward(inspection: Inspection) -> bool:
     main = main_task(inspection)
-    return main is not None and places.inside(main.frames[:1], "torch/autograd/")
+    return main is not None and any(is_backward(f.file, f.function) for f in main.frames[:1])
 
 
 def polls_for_work(inspection: Inspection) -> bool:

@@ -65,6 +65,10 @@ async def _converse(socket: WebSocket, monitor: Monitor, gate: Gate) -> None:
     hello = messages.UPWARD.decode(greeting)
     if not isinstance(hello, Hello):
         raise WireError("the first message must be a greeting")
+    if hello.leaving and hello.job_id and await monitor.is_over(hello.job_id):
+        await socket.send_bytes(messages.encode(Welcome(hello.job_id)))
+        await asyncio.wait_for(_receive(socket), HELLO_SECONDS)
+        return await socket.close()
     try:
         live, agent = await monitor.admit(hello, token.id)
     except ElsewhereError as elsewhere:

@@ -22,6 +22,7 @@ from rankwatch.server.picture import Agent, Picture
 from rankwatch.server.records import Dump, Incident, Job, utc_now
 from rankwatch.server.services import Services
 from rankwatch.server.storage import dumps, history, jobs
+from rankwatch.server.storage.ownership import LONGEST_SUSPENSION
 from rankwatch.wire.messages import Report
 
 Result = TypeVar("Result")
@@ -36,7 +37,7 @@ ROWS_FRESH_SECONDS, ROWS_USABLE_SECONDS = 2.0, 8.0
 FIRST_SAVE_SECONDS, SAVE_SECONDS = 1.0, 9.0
 # Agents retry within three seconds, and until they are back the picture has holes.
 REJOIN_SECONDS = 4.0
-GIVE_UP_SECONDS, GIVE_UP_SUSPENDED_SECONDS = 3600.0, 7 * 86400.0
+GIVE_UP_SECONDS, GIVE_UP_SUSPENDED_SECONDS = 3600.0, LONGEST_SUSPENSION.total_seconds()
 _RESOLUTIONS = {"finished": "the job finished", "lost": "the job was never heard of again"}
 log = logging.getLogger(__name__)
 

@@ -51,6 +51,11 @@ class Monitor:
             live = self._known(hello, key, token_id) or await self._open(hello, key, token_id)
             return live, live.picture.join(hello, time.monotonic())
 
+    async def is_over(self, job_id: str) -> bool:
+        live = self.jobs.get(job_id)
+        job = live.job if live else await self.services.database.run(jobs.get, job_id)
+        return bool(job and job.ended_at and job.state != "lost")
+
     def _known(self, hello: Hello, key: str, token_id: str) -> LiveJob | None:
         live = self.jobs.get(hello.job_id)
         if live and live.token_id == token_id and not live.job.ended_at:

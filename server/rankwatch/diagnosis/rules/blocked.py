@@ -26,7 +26,8 @@ def check(situation: Situation) -> Verdict | None:
         return _teardown(situation)
     meetings = situation.behind(candidates)
     awaited = bool(meetings or situation.vague)
-    if not awaited and situation.snapshot.source == "files":
+    joining = any(meeting.op.name == "init_process_group" for meeting in meetings)
+    if joining or (not awaited and situation.snapshot.source == "files"):
         return None
     waited = situation.waited_seconds(candidates) if awaited else situation.watched_seconds
     conducts = {number: situation.conduct(number) for number in candidates}

@@ -43,7 +43,9 @@ def _ops_at(situation: Situation, meeting: Meeting) -> dict[int, Op]:
     if not op.seq:
         # With no numbers, only equal counters show that two calls are at the same place.
         counts = {situation.ranks[number].counter(op.group) for number in ops}
-        if len(counts) > 1 or (counts == {None} and meeting.absent):
+        if len(counts) > 1 and not _is_broadcast_ahead(situation, meeting):
+            return {}
+        if counts == {None} and meeting.absent:
             return {}
     for number in meeting.finished + meeting.queued if op.seq else ():
         inspection = situation.ranks[number].inspection
@@ -51,6 +53,22 @@ def _ops_at(situation: Situation, meeting: Meeting) -> dict[int, Op]:
             if (other.group, other.seq) == (op.group, op.seq):
                 ops[number] = other
     return {number: each for number, each in ops.items() if each.name != stance.UNNAMED_OP}
+
+
+def _is_broadcast_ahead(situation: Situation, meeting: Meeting) -> bool:
+    """DDP has two broadcasts of buffers in flight, which puts its counter one further."""
+    ranks, ops = situation.ranks, situation.graph.ops
+    counts = {n: ranks[n].counter(meeting.op.group) or 0 for n in meeting.waiters}
+    lowest = min(counts.values())
+    ahead = all(
+        count == lowest or (count == lowest + 1 and ops[n][0].name == "broadcast")
+        for n, count in counts.items()
+    )
+    return (
+        ahead
+        and not meeting.absent
+        and situation.together_seconds(counts) >= situation.stall_after / 2
+    )
 
 
 def _sides(ops: dict[int, Op]) -> Sides:

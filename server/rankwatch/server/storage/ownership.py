@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, case, delete, select
 
 from rankwatch.server.records import Job, utc_now
 from rankwatch.server.storage import jobs as job_store
@@ -11,6 +11,7 @@ from rankwatch.server.storage.rows import upsert
 from rankwatch.server.storage.schema import jobs, replicas
 
 LEASE = timedelta(seconds=4)
+LONGEST_SUSPENSION = timedelta(days=7)
 REJOIN = timedelta(seconds=60)
 
 
@@ -89,7 +90,8 @@ def claim(
 
 def abandon(connection: Connection, before: datetime, kept: set[str]) -> list[str]:
     """End the jobs that no replica has heard of for long, and return their ids."""
-    stale = jobs.c.ended_at.is_(None) & (jobs.c.updated_at < before) & (jobs.c.state != "suspended")
+    deadline = case((jobs.c.state == "suspended", before - LONGEST_SUSPENSION), else_=before)
+    stale = jobs.c.ended_at.is_(None) & (jobs.c.updated_at < deadline)
     ended = []
     for job_id in set(connection.scalars(select(jobs.c.id).where(stale))) - kept:
         note = "its agents never came back after the server was away"
