@@ -38,6 +38,7 @@ DISGUISES = {
     ),
     "launcher_prefix": lambda log: re.sub(rb"(?m)^", b"2027-01-02T10:00:00.1Z stderr F ", log),
     "stray_bytes": lambda log: b"\xef\xbb\xbf" + log.replace(b"\n", b"\xff\x00\n\x80"),
+    "web_page": lambda log: log.replace(b" ", "\N{NO-BREAK SPACE}".encode()),
     "gzip": gzip.compress,
 }
 

@@ -64,7 +64,8 @@ def read_trace(path: Path, source: io.BufferedReader, is_pickle: bool) -> Trace:
         Exception
     ) as error:  # Unpickling, and walking what came of it, can raise nearly anything.
         raise UnreadableError(
-            f"it is damaged, or not a Flight Recorder dump ({type(error).__name__})"
+            f"it is damaged, or not a Flight Recorder dump ({type(error).__name__}: "
+            f"{str(error)[:100]})"
         ) from None
 
 

@@ -12,6 +12,7 @@ BEFORE_BYTES, AFTER_BYTES = 400, 1200
 MAX_SEQUEL_BYTES = 64 << 10
 _COLOUR = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 _STRAY = bytes(byte for byte in range(32) if byte not in b"\n\r\t")
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 _NEWLINES = bytes.maketrans(b"\r", b"\n")
 
 
@@ -61,6 +62,7 @@ class Scanner:
             if chunk and (escape := raw.rfind(b"\x1b", -32)) >= 0:  # It may be cut in half.
                 raw, raw_tail = raw[:escape], raw[escape:]
             clean = (_COLOUR.sub(b"", raw) if b"\x1b" in raw else raw).translate(_NEWLINES, _STRAY)
+            clean = clean.replace(_NO_BREAK_SPACE, b" ")  # A log copied from a web page has these.
             text += clean
             self.size += len(clean)
             end = max(done, len(text) - MAX_SEQUEL_BYTES) if chunk else len(text)

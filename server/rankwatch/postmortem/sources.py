@@ -16,9 +16,7 @@ Kind = Literal["pickle", "json", "incident", "log"]
 HEAD_BYTES = 4096
 MAX_WHOLE_MIB = 256
 _DUMP_KEYS = rb"(?:comm_lib_version|entries|nccl_comm_state|nccl_version|pg_config|pg_status)"
-_JSON_DUMP = re.compile(
-    rb'(?:\xef\xbb\xbf)?\s*\{\s*(?:"version"\s*:\s*"[\d.]+"\s*,\s*)?"' + _DUMP_KEYS + b'"'
-)
+_JSON_DUMP = re.compile(rb'[^{]{0,200}\{\s*(?:"version"\s*:[^,]{1,20},\s*)?"' + _DUMP_KEYS + b'"')
 _SAVED_INCIDENT = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"(?:rankwatch_incident|dump|incident)"')
 _BINARY = (b"PK\x03\x04", b"\x7fELF", b"\x89PNG", b"\x93NUMPY")
 _OTHER_PACKING = {b"BZh9": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -57,6 +55,8 @@ def read_whole(source: io.BufferedReader) -> bytes:
 
 def kind_of(source: io.BufferedReader) -> Kind:
     head = source.peek(HEAD_BYTES)[:HEAD_BYTES]
+    if not head:
+        raise UnreadableError("it is empty")
     if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
         return "pickle"
     if head.startswith((b"\xff\xfe", b"\xfe\xff")):
