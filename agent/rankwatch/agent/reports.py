@@ -74,7 +74,7 @@ class Reports:
         for rank in census.ranks.values():
             rank.pace = None
         output = None
-        due = bool(endings) or (troubled and now - self._output_at >= OUTPUT_SECONDS)
+        due = bool(endings or self._dumps) or (troubled and now - self._output_at >= OUTPUT_SECONDS)
         if due and self._output_version != self._output.version:
             output = self._output.lines(now)
             self._output_version, self._output_at = self._output.version, now
