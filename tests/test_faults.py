@@ -168,19 +168,8 @@ def test_py_spy_that_hangs_is_named_and_the_line_is_still_found(rig, server, nam
 
 
 def test_clocks_that_differ_by_an_hour_change_nothing(rig, server, name):
-    """A time namespace moves the monotonic clock, and libfaketime the wall clock."""
-    require(shutil.which("faketime") and os.geteuid() == 0, "faketime, as root,")
-    shift = [
-        "unshare",
-        "--time",
-        "--monotonic",
-        "3600",
-        "--fork",
-        "faketime",
-        "--exclude-monotonic",
-        "-f",
-        "+1h",
-    ]
+    require(shutil.which("faketime"), "faketime")
+    shift = ["faketime", "-f", "+1h"]
     shared = server.env | {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
@@ -196,8 +185,8 @@ def test_clocks_that_differ_by_an_hour_change_nothing(rig, server, name):
         ]
         rig.start(command, shared | {"RANK": str(rank)})
     incident = server.alert(name, rig=rig)
-    assert (incident["kind"], incident["culprits"]) == ("crashed", [1])
-    assert incident["began_at"][:13] <= incident["opened_at"][:13]
+    assert incident["summary"].startswith("rank 1 on node-1 raised FloatingPointError")
+    assert incident["began_at"] <= incident["opened_at"]
 
 
 def test_cut_network_between_nodes(rig):

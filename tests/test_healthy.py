@@ -37,8 +37,9 @@ def test_rank_that_others_wait_for_by_design_is_no_straggler(rig, server, name, 
     assert_ends_quietly(rig, server, name, tasks)
 
 
-def test_slow_start(rig, server, name):
-    assert_ends_quietly(rig, server, name, start_tasks(rig, server, name, "healthy.py slow_start"))
+@pytest.mark.parametrize("program", ["slow_start", "generators"])
+def test_rank_that_computes(rig, server, name, program):
+    assert_ends_quietly(rig, server, name, start_tasks(rig, server, name, f"healthy.py {program}"))
 
 
 def test_rank_in_a_debugger_is_shown_and_pages_nobody(rig, server, name):

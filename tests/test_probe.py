@@ -18,7 +18,16 @@ from rankwatch.probe.entries import ops_of
 from rankwatch.probe.groups import runs_of
 from rankwatch.wire.observations import ranks_in
 
-SHORT_JOBS = ["ends", "raises", "exits", "forks", "loads", "compiles", "starts_again"]
+SHORT_JOBS = [
+    "ends",
+    "raises",
+    "exits",
+    "forks",
+    "forks_from_a_thread",
+    "loads",
+    "compiles",
+    "starts_again",
+]
 
 
 @pytest.mark.parametrize("program", SHORT_JOBS)

@@ -24,6 +24,7 @@ PAIRS = {"a": [0, 1], "b": [0, 1]}
 PEER_GONE = "DistBackendError: NCCL error: ncclRemoteError"
 WATCHDOG = {"output": (Line("Watchdog caught collective operation timeout", 0),)}
 BACKWARD = (Frame("/v/site-packages/torch/autograd/graph.py", 8, "_engine_run_backward"), *at(3))
+IN_BARRIER = (Frame("/v/torch/distributed/distributed_c10d.py", 8, "barrier"), *at(3))
 GPU = Gpu("3b:00", "GPU 3 (H100)", (PID,), "0% busy, 70 W")
 XID = {"hardware": Hardware((GPU,), (Line("NVRM: Xid (PCI:0000:3b:00): 79, fell", 0),))}
 OTHERS_XID = {"hardware": Hardware((GPU,), (Line("NVRM: Xid (PCI:0000:9a:00): 79, fell", 0),))}
@@ -75,6 +76,10 @@ CASES = {
             ),
         ),
         "seen_culprit_beside_an_unseen_rank": ([1], snapshot([syncs(op(5)), idle(), None])),
+        "waiter_entered_its_call_after_its_ops_were_read": (
+            [1],
+            snapshot([rank(frames=IN_BARRIER, wait="lock"), idle()]),
+        ),
         "no_recorder_but_counters": (
             [1],
             snapshot(

@@ -166,6 +166,20 @@ def slow_start():
     join()
 
 
+def generators():
+    """Stacks that change, and break off, while the probe walks them."""
+
+    def nested(depth):
+        yield from nested(depth - 1) if depth else range(3)
+
+    join()
+    sys.setswitchinterval(1e-6)
+    end = time.monotonic() + PAUSE_SECONDS
+    while dist.get_rank() == 0 and time.monotonic() < end:
+        sum(nested(200))
+    train()
+
+
 def debugger():
     if join() == 1:
         breakpoint()

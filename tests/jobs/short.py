@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 
 import torch
@@ -38,6 +39,20 @@ def forks():
             os._exit(code)
         print(os.waitpid(pid, 0)[1])
         train(2)
+
+
+def forks_from_a_thread():
+    def child():
+        if (pid := os.fork()) == 0:
+            time.sleep(0.5)
+            os._exit(3)
+        statuses.append(os.waitpid(pid, 0)[1])
+
+    statuses, thread = [], threading.Thread(target=child)
+    thread.start()
+    thread.join()
+    _begin()
+    print(statuses)
 
 
 def loads():

@@ -68,4 +68,4 @@ def reach(master: str, own: Mapping[int, tcp.Connection]) -> Startup:
         return Startup(0, master, "refused", address)
     except OSError:
         return Startup(0, master, "filtered", address)
-    return Startup(0, master)
+    return Startup(0, master, "open", address)

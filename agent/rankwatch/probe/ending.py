@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import os
 import sys
@@ -88,10 +89,16 @@ class Ending:
             self.announce(self.call)
 
     def script_has_ended(self, stack: list[FrameType]) -> bool:
-        """A child of multiprocessing waits for its threads with its script still on the stack."""
         if self.script is None:
             return False
-        return self.script not in stack or (bool(stack) and stack[0].f_code is _SHUTDOWN)
+        if self.script in stack:  # A child of multiprocessing waits for its threads below it.
+            return stack[0].f_code is _SHUTDOWN
+        # A stack is cut short by a greenlet, or by a generator that yields while we walk it.
+        try:
+            self.script.clear()
+        except RuntimeError:  # Only a frame that has finished can be cleared.
+            return False
+        return True
 
     def describe(self) -> dict[str, Any]:
         """Call this once the script has ended."""
@@ -100,8 +107,10 @@ class Ending:
         # An exit call may have been caught long ago. Then the script has moved on since.
         if self.call and (self.repeated or not last or self._is_fresh(last[0])):
             return self.call
-        error = describe_error(getattr(sys, "last_value", None))
-        return {"at": time.monotonic(), "frames": last, **error}
+        ending = {"at": time.monotonic(), "frames": last}
+        if script and dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN"):
+            return {**ending, "code": 0}  # It ran to its last line.
+        return {**ending, **describe_error(getattr(sys, "last_value", None))}
 
     def _is_fresh(self, last: tuple[str, int, str]) -> bool:
         return last in self.call["frames"] or time.monotonic() - self.call["at"] < 1

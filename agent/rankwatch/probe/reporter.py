@@ -30,6 +30,7 @@ class Reporter:
         self.torch: Any = sys.modules["torch"]
         self.ending = Ending(frames.current().get(threading.main_thread().ident or 0), self._end)
         self.ending.watch_exit_calls()
+        self.main = threading.main_thread().ident or 0
         self.active = self.unreadable = False
 
     def begin(self) -> None:
@@ -65,6 +66,8 @@ class Reporter:
     def after_fork(self) -> None:
         """A rank's child is a worker, and must not touch its groups. A launcher's may be a rank."""
         was_active, self.active = self.active, False
+        if threading.get_ident() != self.main:
+            self.ending.script = None  # That frame's thread is not in this process.
         if was_active:
             with contextlib.suppress(Exception):
                 self.line.socket.close()

@@ -258,7 +258,7 @@ class Startup(Struct, frozen=True, omit_defaults=True):
 
     idle_seconds: Amount
     master: Text = ""
-    reach: Literal["", "connected", "listening", "unresolved", "refused", "filtered", "timeout"] = (
-        ""
-    )
+    reach: Literal[
+        "", "connected", "listening", "open", "unresolved", "refused", "filtered", "timeout"
+    ] = ""
     detail: Text = ""

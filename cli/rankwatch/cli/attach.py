@@ -107,7 +107,7 @@ def _look(job: Job) -> tuple[Snapshot, Assessment]:
                 watcher.listen(0)
                 watcher.step(now)
                 picture.take(agent, watcher.report(now), now)
-            seen = replace(picture.snapshot(), source="glance")
+            seen = replace(picture.snapshot(), source="stacks")
             assessment = diagnose(seen, now)
             if (
                 assessment.verdict and now > deadline - LOOK_SECONDS + SETTINGS.stall_after

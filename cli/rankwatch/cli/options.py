@@ -15,9 +15,7 @@ MAX_NAME_CHARS = 200
 def option(flag: str, *names: str, **settings: Any) -> Callable[[Decorated], Decorated]:
     """An option that is also a RANKWATCH_* variable."""
     variable = flag[2:].partition("/")[0].upper().replace("-", "_")
-    return click.option(
-        flag, *names, envvar=f"RANKWATCH_{variable}", **settings
-    )
+    return click.option(flag, *names, envvar=f"RANKWATCH_{variable}", **settings)
 
 
 def seconds(text: str) -> float:

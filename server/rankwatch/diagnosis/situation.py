@@ -8,6 +8,7 @@ from rankwatch.diagnosis.conduct import Conduct, conduct_of, main_task
 from rankwatch.diagnosis.graph import Meeting, WaitGraph, is_open_ended
 from rankwatch.diagnosis.snapshot import Node, Pause, Rank, Snapshot
 from rankwatch.diagnosis.wording import duration
+from rankwatch.probe.frames import is_c10d_call
 from rankwatch.probe.groups import DEFAULT_TIMEOUT_SECONDS
 from rankwatch.wire.observations import Op, Stack
 
@@ -129,7 +130,10 @@ class Situation:
             inspection = rank.inspection
             if inspection is None or rank.number in graph.ops or rank.number in self.stopped:
                 continue
-            if not inspection.answered:
+            # The stack is read a moment after the ops, and the rank may have entered a call since.
+            if any(is_c10d_call(f.function, f.file) for f in self.main_stack(rank.number)):
+                found.add(rank.number)
+            elif not inspection.answered:
                 mute.append(rank.number)
             elif stance.is_pinned(rank) and (
                 stance.is_in_work_wait(inspection)

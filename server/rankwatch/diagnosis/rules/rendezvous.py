@@ -13,7 +13,8 @@ from rankwatch.diagnosis.verdict import Hold, Suspect, Verdict
 from rankwatch.diagnosis.wording import agree, names_text, rank_list, ranks_text
 from rankwatch.wire.observations import ranks_in
 
-# An elastic launcher that has its least number of nodes waits this long for more.
+# An elastic launcher that has its least number of nodes waits this long for more, and a node that
+# was there before the master may take as long to try again.
 LAST_CALL_SECONDS = 30.0
 
 
@@ -44,9 +45,11 @@ def _job(situation: Situation, joins: list[Meeting]) -> Verdict | Hold | None:
     )
     pause = situation.conduct(seen[0]).pause(working=False) if seen else None
     limit = situation.stall_limit(joins, pause)
-    elastic = any(node.launch and node.launch.elastic for node, _ in startups)
+    patient = any(
+        (n.launch and n.launch.elastic) or startup.reach == "open" for n, startup in startups
+    )
     cause = next(_causes(situation, absent), None)
-    if min([waited, *idle]) < limit + (LAST_CALL_SECONDS if elastic and not cause else 0):
+    if min([waited, *idle]) < limit + (LAST_CALL_SECONDS if patient and not cause else 0):
         # A rank that works its way to the rendezvous for very long is `slow`.
         return None if seen else Hold("starting", "the ranks are joining")
     if cause is None and absent:
@@ -87,6 +90,7 @@ def _arrivals(situation: Situation) -> Iterator[str]:
         told = {
             "listening": f"listens as the master, {master}",
             "connected": f"connected to {master}",
+            "open": f"can reach {master}, but has not connected",
             "unresolved": f"cannot resolve {master}: {detail}",
             "refused": f"refused by {master} ({detail})",
             "filtered": f"no answer from {master} ({detail})",
