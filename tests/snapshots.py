@@ -83,8 +83,8 @@ def works(*pending, **more):
     return rank(*pending, busy=True, moves=True, line=7, **more)
 
 
-def advances():
-    busy = works(seconds=0.1)
+def advances(**more):
+    busy = works(seconds=0.1, **more)
     return replace(busy, inspection=None, pulse=replace(busy.pulse, standstill=None))
 
 

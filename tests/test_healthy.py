@@ -42,6 +42,17 @@ def test_rank_that_computes(rig, server, name, program):
     assert_ends_quietly(rig, server, name, start_tasks(rig, server, name, f"healthy.py {program}"))
 
 
+def test_checkpoints_in_quick_succession_make_no_straggler(rig, server, name):
+    tasks = start_tasks(
+        rig,
+        server,
+        name,
+        "healthy.py pauses" + " checkpoint" * 7,
+        env=lambda _: {"PAUSE_SECONDS": "4.5"},
+    )
+    assert_ends_quietly(rig, server, name, tasks)
+
+
 def test_rank_in_a_debugger_is_shown_and_pages_nobody(rig, server, name):
     tasks = start_tasks(rig, server, name, "healthy.py debugger")
     until(lambda: "rank 1 on node-1 is in a debugger" in server.job(name)["note"])

@@ -191,6 +191,10 @@ CASES = {
         ),
         "waiter_has_only_just_come": (None, snapshot([syncs(op(5), seconds=2), idle()])),
         "just_resumed": (None, snapshot([syncs(op(5)), idle()], resumed_at=NOW - 5)),
+        "peer_has_queued_the_op_and_is_on_its_way": (
+            None,
+            snapshot([*[syncs(op(5), counters=(5,))] * 2, advances(counters=(5,))]),
+        ),
         "only_the_agent_is_lost": (None, snapshot([advances(), idle(node={"heard_at": NOW - 99})])),
         "cycle_seen_at_different_times": (
             None,

@@ -34,6 +34,7 @@ class Rank:
         self.state = "S"
         self._habit = Habit(stall_after - EVIDENCE_SECONDS)
         self._threshold = MIN_SECONDS
+        self._has_paused = False
         self._still_since = self._quiet_since = self._state_since = now
         self._family_at = self._usage_at = 0.0
         self._usage = self._rates = (0.0, 0.0)
@@ -65,7 +66,8 @@ class Rank:
                 self._habit.note(tick.changed_at, tick.changed_at - self._still_since)
             self._threshold = self._habit.threshold(tick.changed_at)
             self.restart_clocks(tick.changed_at)
-        self.pace = tick.pace or self.pace
+        if tick.pace:  # Samples that span a checkpoint or an evaluation say nothing of the steps.
+            self.pace, self._has_paused = None if self._has_paused else tick.pace, bool(self.meter)
         self.tick = tick
 
     def restart_clocks(self, at: float) -> None:
@@ -89,6 +91,7 @@ class Rank:
         )
         if self.meter or self.still_seconds(now) < threshold:
             return False
+        self._has_paused = True
         self.meter = ActivityMeter(self.pid, self.tick.trainer)
         was_busy = self._rates[0] > WORK_CPU or self._rates[1] > 0
         self._quiet_since = (

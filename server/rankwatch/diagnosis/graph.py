@@ -149,7 +149,11 @@ class WaitGraph:
         elif rank.number in self._out:
             return "absent"
         elif counters_compare and (rank.counter(op.group) or 0) >= op.seq:
-            return "entered" if rank.pulse.standstill else "finished"
+            if rank.pulse.standstill:
+                return "entered"
+            # On a GPU, a rank that advances may only have queued the op, and be on its way there.
+            group = self._snapshot.groups.get(op.group)
+            return "finished" if group and group.backend == "gloo" else "absent"
         mine = self.ops.get(rank.number, ())
         if op.name in stance.SETUP_OPS:
             return "entered" if mine and mine[0].name == op.name else "absent"

@@ -24,6 +24,7 @@ from rankwatch.wire.observations import (
 
 FIRST_PID = 10_000
 STILL_SECONDS = 1.0
+USUAL_STEPS = 3.5
 SAMPLES_PER_SECOND = 10
 _TORCH = "/venv/lib/python3.12/site-packages/torch"
 _OUTER = (Frame("/train/train.py", 120, "main"), Frame("/train/train.py", 200, "<module>"))
@@ -46,7 +47,7 @@ class SimulatedRank:
         self._counters = dict.fromkeys(plan.axes, 0)
         self._pending: deque[Event] = deque()
         self._finished: dict[str, Event] = {}
-        self._changes, self._changed_at = 0, 0.0
+        self._changes, self._changed_at, self._has_paused = 0, 0.0, False
         self._block_at, self._block_changes, self._waited, self._waited_until = 0.0, 0, 0.0, 0.0
 
     def process(self) -> Process:
@@ -93,6 +94,7 @@ class SimulatedRank:
         busy = trouble in _WORKING or (not trouble and not joining and (spins or not self._pending))
         standstill = None
         if still >= STILL_SECONDS:
+            self._has_paused |= still > USUAL_STEPS * self._timeline.plan.step_seconds
             activity = (Activity(self.pid, self.pid, 0, 1.0, 0),) if busy else ()
             moves = trouble in _WORKING or not (trouble or self._pending or joining)
             idle = min(still, now - self._track.struck_at) if trouble else still
@@ -175,7 +177,8 @@ class SimulatedRank:
         waits = min(max(waits, 0), samples)
         self._block_at, self._block_changes, self._waited = now, self._changes, 0
         lines = ((Frame("/train/data.py", 60, "decode"), samples - waits),)
-        return Pace(samples, waits, lines, p2p=self._timeline.plan.pp > 1)
+        has_paused, self._has_paused = self._has_paused, False
+        return None if has_paused else Pace(samples, waits, lines, p2p=self._timeline.plan.pp > 1)
 
 
 class SimulatedNode:
