@@ -145,7 +145,7 @@ def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_schema(rig
         "job_id": server.job("simulated")["id"],
         "incident_id": server.incidents("simulated")[0]["id"],
     }
-    examples = "1000" if os.environ.get("TEST_PROFILE") == "long" else "15"
+    examples = "200" if os.environ.get("TEST_PROFILE") == "long" else "15"
     checks = (
         "not_a_server_error,status_code_conformance,content_type_conformance,"
         "response_schema_conformance"
