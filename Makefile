@@ -16,7 +16,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: .venv/dev
+bench: .venv/dev $(ENVIRONMENTS)/peers/ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/dev
@@ -46,4 +46,10 @@ $(ENVIRONMENTS)/frameworks/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $$(grep ^torch requirements-dev.txt) \
 		accelerate==1.16.0 deepspeed==0.20.4 lightning==2.6.6 'ray[train]==2.61.0'
+	touch $@
+
+$(ENVIRONMENTS)/peers/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $$(grep ^torch requirements-dev.txt) \
+		numpy nvidia-resiliency-ext==0.4.1 probing==0.2.4
 	touch $@

@@ -55,7 +55,7 @@ def test_even_the_shortest_run_is_recorded(rig):
 
 
 def test_demo_shows_the_verdict_and_the_link(rig):
-    done = rig.call("demo")
+    done = rig.call("demo", "--linger", "1")
     assert done.returncode == 0, done.stderr
     assert re.search(
         rb"rank 2 on \S+ is blocked at train.py:\d+ \(DataLoader worker\)", done.stdout

@@ -243,7 +243,7 @@ def test_evidence_says_how_the_culprits_node_differs_and_when_the_job_dies():
     usual, odd = {"facts": {"torch": "2.9"}}, {"facts": {"torch": "2.9", "NCCL_IB_DISABLE": "1"}}
     _, text = evidence([syncs(op(5), node=usual), syncs(op(5), node=usual), idle(node=odd)])
     assert "node-2 differs from the other nodes: NCCL_IB_DISABLE is 1, not unset" in text
-    assert "ends the job in 9 min 0 s; 3 GPUs" in text
+    assert "ends the job in 9 min; 3 GPUs" in text
 
 
 def test_dead_port_names_its_node_and_what_was_unseen_is_said():

@@ -13,6 +13,7 @@ from importlib import resources
 import click
 
 from rankwatch.cli import options
+from rankwatch.diagnosis.wording import duration
 
 STALL_SECONDS = "5"
 
@@ -29,7 +30,7 @@ STALL_SECONDS = "5"
     "--linger",
     type=options.seconds,
     metavar="S",
-    help="Keep the job hanging for this long. By default 10 minutes on a terminal, else 1 s.",
+    help="Keep the job hanging for this long. By default 10 minutes on a terminal, else one.",
 )
 def command(python: str, linger: float | None) -> None:
     """Run a real job of four ranks that hangs, and show the verdict and the dashboard's link."""
@@ -82,7 +83,7 @@ def command(python: str, linger: float | None) -> None:
             errors="replace",
         ) as job:
             try:
-                _narrate(job, linger or (600 if sys.stdout.isatty() else 1))
+                _narrate(job, linger or (600 if sys.stdout.isatty() else 60))
             finally:
                 job.terminate()
                 job.communicate()
@@ -106,8 +107,7 @@ def _narrate(job: subprocess.Popen[str], linger: float) -> None:
     else:
         click.echo("".join(others[-20:]), err=True, nl=False)
         raise click.ClickException("the demo's job ended before it could hang")
-    if linger > 1:
-        click.echo("The job hangs on, so that you can look around. Ctrl-C ends it.")
+    click.echo(f"The job hangs on for {duration(linger)}, for you to look around. Ctrl-C ends it.")
     try:
         time.sleep(linger)
     except KeyboardInterrupt:

@@ -48,7 +48,7 @@ def duration(seconds: float) -> str:
         return f"{hours // 24} days"
     if hours:
         return f"{hours} h {minutes} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+    return f"{minutes} min {rest} s".removesuffix(" 0 s") if minutes else f"{rest} s"
 
 
 def byte_rate(per_second: float) -> str:
