@@ -9,7 +9,7 @@ from rig import STALL_AFTER, start_tasks, until
 PAUSES = [
     "checkpoint evaluation",
     "compilers upload",
-    "checkpoint_in_thread polled_child",
+    "checkpoint_in_thread awaited_metrics polled_child",
     "slow_sample graph_replay",
     "marker_file overlapped_ops",
 ]

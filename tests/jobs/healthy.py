@@ -56,6 +56,16 @@ def checkpoint_in_thread():
         pool.submit(checkpoint).result()
 
 
+def awaited_metrics():
+    """Named like telemetry, but the main thread waits for it."""
+
+    def compute_metrics():
+        compute(PAUSE_SECONDS)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(compute_metrics).result()
+
+
 def polled_child():
     spin = f"import time\nend = time.time() + {PAUSE_SECONDS}\nwhile time.time() < end: pass"
     child = subprocess.Popen([sys.executable, "-c", spin])
@@ -141,6 +151,7 @@ PAUSES = {
         compilers,
         upload,
         checkpoint_in_thread,
+        awaited_metrics,
         polled_child,
         slow_sample,
     )

@@ -108,7 +108,7 @@ def _awaited(
     """Why the main thread waits, the tasks whose work may end that, and the likeliest of them."""
     others = [task for task in inspection.tasks if task is not main]
     threads = [task for task in others if task.pid == main.pid]
-    useful = [task for task in others if not places.is_telemetry(task.name, task.frames)]
+    useful = [task for task in others if not _is_bystander(task, main)]
     helpers = [task for task in useful if not is_loader_worker(task)]
     children = [task for task in helpers if task.pid != main.pid]
     stack, kind = main.frames, main.wait.kind
@@ -146,6 +146,17 @@ def _awaited(
     if kind in _SELF_CONTAINED:
         return "other", [], None
     return "other", children if kind == "socket" else helpers, None
+
+
+def _is_bystander(task: Task, main: Task) -> bool:
+    """Telemetry does none of a rank's work, unless the main thread plainly waits for it."""
+    pools = "concurrent/futures/", "multiprocessing/pool.py", "utils/data/"
+    if any(places.inside(main.frames, p) and places.inside(task.frames, p) for p in pools):
+        return False
+    if task.pid != main.pid and main.wait.kind == "child":
+        return False
+    in_logger = places.serves_telemetry(tuple(f for f in main.frames if "-packages/" in f.file))
+    return not in_logger and places.is_telemetry(task.name, task.frames)
 
 
 def _first_in_own_code(tasks: list[Task]) -> Task | None:

@@ -79,13 +79,11 @@ class WaitGraph:
                 for group, count in zip(rank.process.groups, rank.pulse.counters, strict=False):
                     if group not in rank.process.recorded:
                         counts[group][number] = count
+        if not counts:
+            return
         # gloo counts transfers too, and then the counters of healthy ranks differ.
-        transfers = (
-            any(p.p2p for r in ranks.values() for p in r.paces[-1:])
-            or any(op.p2p for ops in self.ops.values() for op in ops)
-            if counts
-            else False
-        )
+        transfers = any(pace.p2p for rank in ranks.values() for pace in rank.paces[-1:])
+        transfers |= any(op.p2p for ops in self.ops.values() for op in ops)
         for group, of_rank in counts.items():
             lowest, highest = min(of_rank.values()), max(of_rank.values())
             for number, count in of_rank.items():

@@ -3,7 +3,7 @@
 import os
 import re
 
-from rankwatch.probe.ownership import RUNTIME, USER, ownership
+from rankwatch.probe.ownership import LIBRARY, RUNTIME, USER, ownership
 from rankwatch.wire.observations import Frame, Stack
 
 _TELEMETRY = re.compile(
@@ -72,16 +72,12 @@ def inside(stack: Stack, file: str, *functions: str) -> bool:
 def is_telemetry(name: str, stack: Stack) -> bool:
     """Judged by a task's name and the outermost frames, which say what it was started for."""
     outer = [frame for frame in own_part(stack) if ownership(frame.file) != RUNTIME][-2:]
-    words = [
-        name,
-        *(
-            f"{short_file(frame.file)} {frame.function}"
-            for frame in outer
-            if ownership(frame.file) != USER
-        ),
-        *(frame.function for frame in outer),
-    ]
-    return any(_TELEMETRY.search(word) for word in words)
+    return bool(_TELEMETRY.search(name)) or serves_telemetry(tuple(outer))
+
+
+def serves_telemetry(stack: Stack) -> bool:
+    libraries = (short_file(frame.file) for frame in stack if ownership(frame.file) == LIBRARY)
+    return any(map(_TELEMETRY.search, (*libraries, *(frame.function for frame in stack))))
 
 
 def is_in_debugger(stack: Stack) -> bool:

@@ -55,7 +55,6 @@ class Timeout(NamedTuple):
     seq: int
     op: str
     elements: int | None
-    seconds: float
     offset: int
 
 
@@ -131,7 +130,6 @@ def _timeout(facts: LogFacts, hit: Hit, found: re.Match[str]) -> None:
         seq,
         found[2],
         int(found[3]) if found[3] else None,
-        int(found[4]) / 1000,
         hit.offset,
     )
     facts.timeouts.setdefault((speaker, tag.local, seq), timeout)

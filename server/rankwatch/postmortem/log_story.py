@@ -1,6 +1,7 @@
 """Turns a log's facts into a sketch of the job. The rank that reports a timeout is a waiter."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -88,39 +89,35 @@ def _op(facts: LogFacts, timeout: Timeout, group: str) -> Op:
     )
 
 
-def _add_waits(sketch: Sketch, facts: LogFacts, ranks: dict[Timeout, int | None]) -> None:
+def _by_group(facts: LogFacts, ranks: dict[Timeout, int | None]) -> dict[str, dict[int, Timeout]]:
+    """Each rank's first timeout. Those with no tag are the default group's only if they fit one."""
+    untagged = {t: rank for t, rank in ranks.items() if (t.speaker, t.seq) not in facts.groups}
+    seqs = [timeout.seq for timeout in untagged] or [0]
+    locals_repeat = len({t.tag.local for t in untagged}) < len(
+        {(t.tag.local, t.seq, t.op) for t in untagged}
+    )
+    renumbered = any(rank not in (None, timeout.tag.local) for timeout, rank in untagged.items())
+    one_group = max(seqs) - min(seqs) <= SAME_GROUP_OPS and not locals_repeat and not renumbered
     by_group: dict[str, dict[int, Timeout]] = defaultdict(dict)
-    untagged = [t.seq for t in ranks if (t.speaker, t.seq) not in facts.groups]
-    locals_repeat = len({t.tag.local for t in ranks}) < len(
-        {(t.tag.local, t.seq, t.op) for t in ranks}
-    )
-    one_group = not untagged or (
-        max(untagged) - min(untagged) <= SAME_GROUP_OPS and not locals_repeat
-    )
-    one_group &= all(
-        rank in (None, t.tag.local)
-        for t, rank in ranks.items()
-        if (t.speaker, t.seq) not in facts.groups
-    )
     for timeout, rank in sorted(ranks.items(), key=lambda item: item[0].offset):
         group = facts.groups.get((timeout.speaker, timeout.seq), DEFAULT if one_group else "")
         # With no prefix, the rank in a message is the global one only in the default group.
         rank = timeout.tag.local if rank is None else rank
         if rank is not None and not any(rank in others for others in by_group.values()):
             by_group[group][rank] = timeout
+    return by_group
+
+
+def _add_waits(sketch: Sketch, facts: LogFacts, ranks: dict[Timeout, int | None]) -> None:
+    by_group = _by_group(facts, ranks)
     for group, timeouts in by_group.items():
         ops = {rank: _op(facts, timeout, group) for rank, timeout in timeouts.items()}
-        seconds = next(iter(timeouts.values())).seconds
-        if group != DEFAULT:
-            # A log does not list such a group's members, so it shows a mismatch but nobody missing.
-            if group and len({op.seq for op in ops.values()}) == 1 < len(
-                {op.name for op in ops.values()}
-            ):
-                sketch.groups[group] = Group(
-                    group, group, "nccl", tuple(runs_of(sorted(ops))), seconds
-                )
-            else:
-                ops = {rank: replace(op, group="") for rank, op in ops.items()}
+        one_place = len({op.seq for op in ops.values()}) == 1
+        # A log does not list another group's members, so it can show a mismatch but nobody missing.
+        if group not in ("", DEFAULT) and one_place and len({op.name for op in ops.values()}) > 1:
+            sketch.groups[group] = _group(group, group, sorted(ops))
+        elif group != DEFAULT:
+            ops = {rank: replace(op, group="") for rank, op in ops.items()}
         sketch.ops |= {rank: ([op], []) for rank, op in ops.items()}
     waits = [op for pending, _ in sketch.ops.values() for op in pending if op.group == DEFAULT]
     if waits and len(by_group) == 1:
@@ -129,22 +126,26 @@ def _add_waits(sketch: Sketch, facts: LogFacts, ranks: dict[Timeout, int | None]
         first = next(rank for rank in range(len(facts.absent) + 1) if rank not in facts.absent)
         sketch.ops.setdefault(first, ([Op(UNNAMED_OP)], []))
     sketch.ops |= {rank: ([], []) for rank in facts.absent}
-    size = max(sketch.world_size, *(rank + 1 for rank in sketch.ops)) if sketch.ops else 0
     if waits:
-        # Only if the log proves that these are all the ranks can the fault lie between them.
-        whole = len(sketch.ops) == size and size == facts.world_size
-        # The highest rank in a log is only a lower bound of the world, so one gap proves little.
-        gaps = size - len(sketch.ops)
-        silent = 0 < gaps <= size / 4 or any(not pending for pending, _ in sketch.ops.values())
-        disagree = len({(op.name, op.seq, op.elements) for op in waits}) > 1
-        if whole or silent or (disagree and not gaps):
-            seconds = next(iter(by_group[DEFAULT].values())).seconds or DEFAULT_TIMEOUT_SECONDS
-            sketch.groups[DEFAULT] = Group(DEFAULT, "default", "nccl", ((0, size, 1),), seconds)
-        else:
-            sketch.ops = {
-                rank: ([replace(op, group="") for op in pending], [])
-                for rank, (pending, _) in sketch.ops.items()
-            }
+        _add_default_group(sketch, facts, waits)
+
+
+def _group(key: str, name: str, members: Sequence[int]) -> Group:
+    return Group(key, name, "nccl", tuple(runs_of(members)), DEFAULT_TIMEOUT_SECONDS)
+
+
+def _add_default_group(sketch: Sketch, facts: LogFacts, waits: list[Op]) -> None:
+    """The highest rank in a log is only a lower bound of the world, so the members may be open."""
+    size = max(sketch.world_size, max(sketch.ops) + 1)
+    gaps = size - len(sketch.ops)
+    whole = not gaps and size == facts.world_size
+    missed = 0 < gaps <= size / 4 or any(not pending for pending, _ in sketch.ops.values())
+    disagree = not gaps and len({(op.name, op.seq, op.elements) for op in waits}) > 1
+    if whole or missed or disagree:
+        sketch.groups[DEFAULT] = _group(DEFAULT, "default", range(size))
+    else:
+        for pending, _ in sketch.ops.values():
+            pending[:] = [replace(op, group="") for op in pending]
 
 
 def _add_bystanders(sketch: Sketch, facts: LogFacts, op: Op) -> None:

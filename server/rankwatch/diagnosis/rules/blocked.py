@@ -2,6 +2,7 @@
 
 from rankwatch.diagnosis import portrait, stance
 from rankwatch.diagnosis.evidence import conclude, who
+from rankwatch.diagnosis.graph import Meeting
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.verdict import Verdict
 from rankwatch.diagnosis.wording import agree
@@ -29,32 +30,14 @@ def check(situation: Situation) -> Verdict | None:
     joining = any(meeting.op.name == "init_process_group" for meeting in meetings)
     if joining or (not awaited and situation.snapshot.source == "files"):
         return None
-    waited = situation.waited_seconds(candidates) if awaited else situation.watched_seconds
-    conducts = {number: situation.conduct(number) for number in candidates}
-    # The one that others wait for may itself wait, outside torch, for a rank that works.
-    quiet = min(situation.conduct(number).idle_seconds for number in {*candidates, *situation.free})
-    if len(situation.ranks) < situation.snapshot.world_size or situation.unheard:
-        quiet = (
-            quiet
-            if awaited and set(situation.roots) <= situation.ranks.keys() - situation.unheard
-            else 0
-        )
-    shares = {}
-    for number, conduct in conducts.items():
-        idle = min(conduct.idle_seconds, waited)
-        limit = situation.stall_limit(meetings[:8], conduct.pause(working=False))
-        if (conduct.may_wait_for_a_peer or not awaited) and not (
-            awaited and idle >= situation.busy_limit(meetings[:8])
-        ):
-            idle = min(idle, quiet)
-        if not _is_innocent(situation, number, awaited):
-            shares[number] = idle / limit
+    shares = _shares_of_limit(situation, candidates, meetings, awaited)
     if max(shares.values(), default=0) < 1 or (not awaited and min(shares.values()) < 1):
         return None
     culprits = [number for number, share in shares.items() if share >= TOGETHER_SHARE]
     # Of several, those that merely wait for a peer are victims of those that do not.
-    culprits = [n for n in culprits if conducts[n].reason not in ("poll", "lock_file")] or culprits
-    first = conducts[culprits[0]]
+    polling = ("poll", "lock_file")
+    culprits = [n for n in culprits if situation.conduct(n).reason not in polling] or culprits
+    first = situation.conduct(culprits[0])
     advice, suspect = portrait.next_step(situation, culprits[0])
     state = (
         f"never {agree(culprits, 'exits', 'exit')}, held"
@@ -81,6 +64,31 @@ def check(situation: Situation) -> Verdict | None:
         site=first.site,
         also_waiting=[] if awaited else candidates,
     )
+
+
+def _shares_of_limit(
+    situation: Situation, candidates: list[int], meetings: list[Meeting], awaited: bool
+) -> dict[int, float]:
+    """For how long each has been idle, as a share of the time after which that is a fault."""
+    waited = situation.waited_seconds(candidates) if awaited else situation.watched_seconds
+    nearest, seen = meetings[:8], situation.ranks.keys() - situation.unheard
+    # The one that others wait for may itself wait, outside torch, for a rank that works or is
+    # unseen.
+    unseen = set(situation.roots) - seen if awaited else len(seen) < situation.snapshot.world_size
+    quiet = (
+        0
+        if unseen
+        else min(situation.conduct(n).idle_seconds for n in {*candidates, *situation.free})
+    )
+    shares = {}
+    for number in candidates:
+        conduct = situation.conduct(number)
+        idle = min(conduct.idle_seconds, waited)
+        if not awaited or (conduct.may_wait_for_a_peer and idle < situation.busy_limit(nearest)):
+            idle = min(idle, quiet)
+        if not _is_innocent(situation, number, awaited):
+            shares[number] = idle / situation.stall_limit(nearest, conduct.pause(working=False))
+    return shares
 
 
 def _is_innocent(situation: Situation, number: int, awaited: bool) -> bool:
