@@ -1,6 +1,7 @@
 """The agent's own logic, where no job is needed."""
 
 import os
+import threading
 import time
 
 import pytest
@@ -12,7 +13,9 @@ from rankwatch.agent.launch import job_key, launch_of
 from rankwatch.agent.output import OutputDigest
 from rankwatch.agent.redaction import redact
 from rankwatch.agent.stillness import Habit
+from rankwatch.agent.watcher import Watcher
 from rankwatch.diagnosis.wording import rank_list
+from rankwatch.wire.messages import Settings
 from rankwatch.wire.observations import Launch
 
 KEY = "Zq7" * 12
@@ -67,6 +70,17 @@ def test_output_is_the_same_however_it_is_cut(data, cut):
     parts.feed(1, data[:cut], 0)
     parts.feed(1, data[cut:], 0)
     assert whole.lines(0) == parts.lines(0)
+
+
+def test_end_of_the_command_among_other_events_does_not_block_the_agent():
+    watcher, (reader, writer) = Watcher(os.getpid(), Settings(), print), os.pipe()
+    watcher.on_readable(reader, lambda: watcher.ignore(reader) or watcher.command_ended(3))
+    os.write(writer, b"exit")
+    watcher.wake()
+    listener = threading.Thread(target=watcher.listen, args=(1,), daemon=True)
+    listener.start()
+    listener.join(10)
+    assert (listener.is_alive(), watcher.exit.code) == (False, 3)
 
 
 def test_long_steps_become_usual_and_a_rare_checkpoint_does_not():

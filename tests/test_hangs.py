@@ -57,7 +57,6 @@ HANGS = {
     "segfault": Hang("crashed", [1], ("SIGSEGV",)),
     "hard_exit": Hang("crashed", [1], ("code 3",)),
     "fewer_batches": Hang("crashed", [0], ("code 0",)),
-    "leaves_group_early": Hang("blocked", [1], ("already destroyed its process group",)),
     "straggler": Hang("straggler", [1], (r"\d+% longer",)),
 }
 
@@ -85,6 +84,14 @@ def test_ranks_that_raise_alike_are_one_incident(rig, server, name):
     server.job(name, "failed")
     [incident] = server.incidents(name)
     assert_names(incident, "all_raise", Hang("crashed", [0, 1], ("bad config",)))
+
+
+def test_rank_that_leaves_its_group_early_is_blamed(rig, server, name):
+    """Its sockets close, and its peer fails, only if a garbage collection happens to run."""
+    start_tasks(rig, server, name, "hangs.py leaves_group_early")
+    incident = server.alert(name)
+    assert incident["culprits"] == [1]
+    assert re.search("(destroyed its|left the) process group", text_of(incident))
 
 
 def test_unequal_sizes_never_blame_the_rank_that_aborts(rig, server, name):

@@ -94,9 +94,11 @@ class Watcher:
 
     def listen(self, timeout: float) -> bool:
         """Return whether something came that should not wait for the next step."""
-        events = self._selector.select(timeout)
+        events, was_running = self._selector.select(timeout), self.exit is None
         for key, _ in events:
             key.data()
+            if was_running and self.exit:  # That has read the rest, and reading again would block.
+                break
         return self._urgent or any(key.fileobj is self._alarm for key, _ in events)
 
     def is_calm(self, now: float) -> bool:
