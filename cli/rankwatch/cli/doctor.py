@@ -23,6 +23,8 @@ from rankwatch.wire.messages import VERSION
 
 IMPORT_SECONDS = 120
 _COLOURS = {"ok": "green", "note": "yellow", "fail": "red"}
+_TOKEN_FIX = "On the server, `rankwatch token create --scope agent NAME` makes one."
+_PYTHON_FIX = "Give the job's Python with --python."
 # Run by the job's Python, which may be old. It then waits, so that py-spy can be tried on it.
 _SCRIPT = """
 import json, sys
@@ -101,20 +103,10 @@ def _check_server(url: str | None, alert: bool) -> Iterator[Check]:
     try:
         identity = client.call("GET", "/api/v1/whoami", dict[str, Any])
     except click.ClickException as error:
-        yield Check(
-            "token",
-            "fail",
-            error.message,
-            "On the server, `rankwatch token create --scope agent NAME` makes one.",
-        )
+        yield Check("token", "fail", error.message, _TOKEN_FIX)
         return
     if identity["scope"] == "read":
-        yield Check(
-            "token",
-            "fail",
-            "it can only read",
-            "On the server, `rankwatch token create --scope agent NAME` makes one.",
-        )
+        yield Check("token", "fail", "it can only read", _TOKEN_FIX)
         return
     yield Check("token", "ok", f"{identity['name']}, with the scope {identity['scope']}")
     if identity["wire_version"] != VERSION:
@@ -167,9 +159,7 @@ def _check_python(python: str) -> Iterator[Check]:
             finally:
                 child.kill()
     except OSError as error:
-        yield Check(
-            "python", "fail", f"{python}: {error.strerror}", "Give the job's Python with --python."
-        )
+        yield Check("python", "fail", f"{python}: {error.strerror}", _PYTHON_FIX)
     finally:
         folder.remove()
 
@@ -193,7 +183,7 @@ def _judge(python: str, child: subprocess.Popen[bytes]) -> Iterator[Check]:
             "python",
             "fail",
             f"{python} is not a working Python 3.8 or newer",
-            "Give the job's Python with --python.",
+            _PYTHON_FIX,
         )
         return
     yield Check("python", "ok", f"{python}, version {'.'.join(map(str, found['python']))}")
