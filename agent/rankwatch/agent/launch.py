@@ -86,6 +86,10 @@ def default_name(command: Sequence[str], environment: Mapping[str, str]) -> str:
     return given if given not in _UNTELLING_NAMES else os.path.basename(script) or "job"
 
 
+def master_in(environment: Mapping[str, str]) -> str:
+    return f"{environment.get('MASTER_ADDR', '')}:{environment.get('MASTER_PORT', '')}"
+
+
 def shared_key(master: str, environment: Mapping[str, str]) -> str:
     """The key of the job whose nodes meet at this address."""
     return f"master {master} {_scheduler_id(environment)}"
@@ -105,13 +109,11 @@ def job_key(
     if name:
         return f"name {name} {scheduler}"
     if launch:
-        shared = launch.nodes > 1 or launch.elastic
-        return shared_key(launch.master, environment) if shared else f"agent {agent}"
+        return shared_key(launch.master, environment) if launch.spans_nodes else f"agent {agent}"
     if "SLURM_STEP_ID" in environment:
         return f"step {scheduler} {environment['SLURM_STEP_ID']}"
     if task_identity(environment) or "NODE_RANK" in environment:
-        master = ":".join(environment.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT"))
-        mpi = environment.get("PMIX_NAMESPACE", "")
+        master, mpi = master_in(environment), environment.get("PMIX_NAMESPACE", "")
         if scheduler or mpi or master != ":":
-            return f"master {master} {scheduler} {mpi}"
+            return f"{shared_key(master, environment)} {mpi}"
     return f"agent {agent}"

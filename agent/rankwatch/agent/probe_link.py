@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import time
+from collections import deque
 
 import msgspec
 from msgspec import Struct
@@ -21,6 +22,9 @@ from rankwatch.wire.observations import (
     RankNumber,
     Stack,
 )
+
+# faulthandler writes at most 100 frames of each of 100 threads, and cuts each name at 500.
+MAX_DUMPED_LINES, MAX_DUMPED_BYTES = 10_500, 1100
 
 
 class Hello(Struct, tag="hello"):
@@ -105,7 +109,7 @@ class ProbeLink:
         self.closed_at: float | None = None
         self.stack: Stack | None = None
         """The main thread's, as last asked for, of a process that is not a rank."""
-        self.dumped: list[str] = []
+        self.dumped: deque[str] = deque(maxlen=MAX_DUMPED_LINES)
         """faulthandler's lines."""
         self._partial = b""
 
@@ -119,7 +123,8 @@ class ProbeLink:
         self.closed = not data or len(self._partial) > MAX_UNSENT_BYTES
         self.closed_at = time.monotonic() if self.closed else None
         *lines, self._partial = (self._partial + data).split(b"\n")
-        self.dumped += [line.decode(errors="replace") for line in lines if line[:1] != b"{"]
+        others = (line[:MAX_DUMPED_BYTES] for line in lines if line[:1] != b"{")
+        self.dumped.extend(line.decode(errors="replace") for line in others)
         messages = [_decode(line) for line in lines if line[:1] == b"{"]
         for message in messages:
             match message:

@@ -10,9 +10,8 @@ from collections.abc import Callable
 
 from rankwatch.agent import procfs, survey
 from rankwatch.agent.demise import Demise
-from rankwatch.agent.launch import launch_of
 from rankwatch.agent.probe_folder import PREFIX, ProbeFolder
-from rankwatch.agent.probe_link import Identity, ProbeLink
+from rankwatch.agent.probe_link import Identity, Message, ProbeLink
 from rankwatch.agent.reporting import Reporting
 from rankwatch.agent.uplink import Uplink
 from rankwatch.agent.watcher import Watcher
@@ -25,14 +24,15 @@ PATIENCE_SECONDS = 3600.0
 log = logging.getLogger(__name__)
 
 Connect = Callable[[int, str, Callable[[], None]], Uplink]
-"""Makes the uplink of a job, given its first process, its master's address, and a way to wake it.
-"""
+"""Makes a job's uplink from its first process, its master's address, and a way to wake it."""
 
 
 class _WatchedJob:
     def __init__(self, root: int, master: str, settings: Settings, connect: Connect) -> None:
         self.watcher = Watcher(root, settings, notify=lambda _: None)
-        self.arrivals: queue.SimpleQueue[ProbeLink | survey.Found] = queue.SimpleQueue()
+        self.arrivals: queue.SimpleQueue[tuple[ProbeLink, list[Message]] | survey.Found] = (
+            queue.SimpleQueue()
+        )
         self._demise = Demise(root)
         self._reporting = Reporting(self.watcher, connect(root, master, self.watcher.wake))
         self.thread = threading.Thread(target=self._run, daemon=True)
@@ -53,8 +53,8 @@ class _WatchedJob:
         now = time.monotonic()
         while not self.arrivals.empty():
             arrival = self.arrivals.get()
-            if isinstance(arrival, ProbeLink):
-                self.watcher.add_probe(arrival)
+            if isinstance(arrival, tuple):
+                self.watcher.add_probe(*arrival)
             else:
                 self.watcher.census.adopt(arrival.pid, arrival.identity, now)
         self._demise.check(now)
@@ -98,25 +98,18 @@ class Service:
         )
 
     def _hear(self, link: ProbeLink) -> None:
-        """A probe is a stranger until it says that it is a rank.
-
-        It speaks for its own pid alone.
-        """
-        link.receive()
-        if link.closed or link.identity:
-            self._selector.unregister(link.socket)
-            del self._strangers[link.pid]
-            job = (
-                None
-                if link.closed or not link.identity
-                else self._job(survey.root_of(link.pid), link.identity)
-            )
-            self._settled.add(link.pid)
-            if job:
-                job.arrivals.put(link)
-                job.watcher.wake()
-            else:
-                link.socket.close()
+        """A probe is a stranger until it says that it is a rank. It speaks for its pid alone."""
+        heard = link.receive()
+        if not (link.closed or link.identity):
+            return
+        self._selector.unregister(link.socket)
+        del self._strangers[link.pid]
+        self._settled.add(link.pid)
+        if not link.closed and (job := self._job(survey.root_of(link.pid), link.identity)):
+            job.arrivals.put((link, heard))
+            job.watcher.wake()
+        else:
+            link.socket.close()
 
     def _job(self, root: int, identity: Identity | None) -> _WatchedJob | None:
         if root not in self._jobs and len(self._jobs) < MAX_JOBS:
@@ -133,18 +126,15 @@ class Service:
         }
         self._settled &= pids
         ripe = [pid for pid, at in self._first_seen.items() if now - at >= survey.PROBE_SECONDS]
-        fresh = {pid for pid in ripe if pid not in self._settled and pid not in self._strangers}
-        for pid in ripe:
-            if pid not in self._settled and not _is_under_run(pid):
-                launch = launch_of(procfs.arguments(pid), procfs.environment(pid))
-                if launch and (launch.nodes > 1 or launch.elastic):  # It may never get to ranks.
-                    self._job(pid, None)
+        self._settled.update(pid for pid in ripe if pid not in self._settled and _is_under_run(pid))
+        unsettled = set(ripe) - self._settled
+        for pid in unsettled:
+            launch = survey.launch_by(pid)
+            if launch and launch.spans_nodes:  # It may never get as far as ranks.
+                self._job(pid, None)
+        fresh = unsettled - self._strangers.keys()
         for found in survey.ranks_among(ripe) if fresh else ():
-            if (
-                found.pid in fresh
-                and not _is_under_run(found.pid)
-                and (job := self._job(found.root, found.identity))
-            ):
+            if found.pid in fresh and (job := self._job(found.root, found.identity)):
                 job.arrivals.put(found)
         self._settled |= fresh
 

@@ -4,8 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from rankwatch.agent import procfs, spy
-from rankwatch.agent.launch import launch_of, task_identity
+from rankwatch.agent.launch import launch_of, master_in, task_identity
 from rankwatch.agent.probe_link import Identity
+from rankwatch.wire.observations import Launch
 
 # A probe that is going to speak does so within this time of its process having loaded torch.
 PROBE_SECONDS = 4.0
@@ -23,8 +24,8 @@ def has_torch(pid: int) -> bool:
     return procfs.is_python(pid) and "libtorch_cpu" in procfs.read_all(f"{pid}/maps")
 
 
-def master_in(environment: dict[str, str]) -> str:
-    return f"{environment.get('MASTER_ADDR', '')}:{environment.get('MASTER_PORT', '')}"
+def launch_by(pid: int) -> Launch | None:
+    return launch_of(procfs.arguments(pid), procfs.environment(pid))
 
 
 def root_of(pid: int) -> int:
@@ -38,7 +39,7 @@ def root_of(pid: int) -> int:
             if not has_torch(ancestor):
                 break
             root = ancestor
-            if launch_of(procfs.arguments(ancestor), {}):
+            if launch_by(ancestor):
                 break
         elif stat.name not in ("sh", "bash", "dash", "numactl"):
             break
@@ -63,7 +64,7 @@ def _spawn_index(pid: int) -> int | None:
 def ranks_among(pids: list[int]) -> list[Found]:
     """`pids` have torch loaded. Parents come before their children."""
     environments = {pid: procfs.environment(pid) for pid in pids}
-    launchers = {pid for pid in pids if launch_of(procfs.arguments(pid), {})}
+    launchers = set(filter(launch_by, pids))
     found: dict[int, Found] = {}
     unnumbered: dict[int, list[int]] = defaultdict(list)
     for pid in sorted(set(pids) - launchers, key=lambda pid: len(procfs.ancestors(pid))):

@@ -100,11 +100,11 @@ def _spied(
 
 
 def _signalled(link: ProbeLink, sockets: Mapping[int, tcp.Connection]) -> list[Task]:
-    link.dumped = []
+    link.dumped.clear()
     inside_stacks.signal_probe(link.pid, link.tid)
     time.sleep(INSIDE_SECONDS)
     *others, main = [
-        stack for stack in inside_stacks.parse(link.dumped) if not _is_probe(stack)
+        stack for stack in inside_stacks.parse(list(link.dumped)) if not _is_probe(stack)
     ] or [()]
     # The probe's thread runs, since it answered, but gets no turn. So somebody holds the GIL.
     first = Task(

@@ -7,7 +7,7 @@ import selectors
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -71,10 +71,12 @@ class Watcher:
     def accept_probes(self, listener: socket.socket) -> None:
         self.on_readable(listener, lambda: self.add_probe(ProbeLink(listener.accept()[0])))
 
-    def add_probe(self, link: ProbeLink) -> None:
+    def add_probe(self, link: ProbeLink, heard: Sequence[probe_link.Message] = ()) -> None:
+        """`heard` is what has already been read from it."""
         self._links[link.pid] = link
         self._searched_at = 0
-        self.on_readable(link.socket, functools.partial(self._hear, link))
+        self.on_readable(link.socket, lambda: self._hear(link, link.receive()))
+        self._hear(link, heard)
 
     def signalled(self, number: int) -> None:
         now = time.monotonic()
@@ -108,9 +110,9 @@ class Watcher:
             and not self._inspector.is_busy
         )
 
-    def _hear(self, link: ProbeLink) -> None:
+    def _hear(self, link: ProbeLink, messages: Sequence[probe_link.Message]) -> None:
         now = time.monotonic()
-        for message in link.receive():
+        for message in messages:
             if isinstance(message, probe_link.Identity):
                 self.census.claim(link, now)
             elif rank := self.census.ranks.get(link.pid):
@@ -204,7 +206,7 @@ class Watcher:
     def _look_at_startup(self, now: float) -> Startup | None:
         living, launch = self.census.living(), self.census.launch
         masters = [rank.identity.master for rank in living if rank.identity.phase == "joining"]
-        launching = launch and (launch.nodes > 1 or launch.elastic) and not self.census.ranks
+        launching = launch and launch.spans_nodes and not self.census.ranks
         if not masters and not launching:
             self._startup = None
             return None

@@ -252,6 +252,10 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     node_rank: int | None = None
     master: Text = ""
 
+    @property
+    def spans_nodes(self) -> bool:
+        return self.nodes > 1 or self.elastic
+
 
 class Startup(Struct, frozen=True, omit_defaults=True):
     """A node whose ranks have not joined yet."""

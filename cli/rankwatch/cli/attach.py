@@ -8,7 +8,7 @@ import click
 from msgspec.structs import replace
 
 from rankwatch.agent import procfs, survey
-from rankwatch.agent.launch import default_name, launch_of
+from rankwatch.agent.launch import default_name
 from rankwatch.agent.watcher import Watcher
 from rankwatch.cli import options, printing
 from rankwatch.diagnosis.diagnose import diagnose
@@ -61,7 +61,7 @@ def _choose(pid: int | None) -> Job:
         jobs[known or found.root, found.identity.world_size][found.root].append(found)
     taken = {root for job in jobs.values() for root in job}
     for launcher in set(pids) - taken:
-        launch = launch_of(procfs.arguments(launcher), procfs.environment(launcher))
+        launch = survey.launch_by(launcher)
         if launch and not set(procfs.ancestors(launcher)) & set(pids):
             jobs[launch.master.rpartition(":")[2]][launcher] = []
     chosen = list(jobs.values())

@@ -61,7 +61,7 @@ def greeting(
 def _other_nodes_meet_at(census: Census) -> str:
     """The master's address, once a launcher or a rank inside the command shows other nodes."""
     if launch := census.launch:
-        return launch.master if launch.nodes > 1 or launch.elastic else ""
+        return launch.master if launch.spans_nodes else ""
     masters = (rank.identity.master for rank in census.ranks.values() if rank.link)
     return next((m for m in masters if not m.startswith((":", "127.", "localhost:"))), "")
 
