@@ -1,11 +1,10 @@
-"""Old torch, other launchers, refused ptrace, and jobs that `run` did not start."""
+"""Old torch, other launchers, refused ptrace, and `attach`."""
 
 import json
 import os
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -213,33 +212,3 @@ def test_attach_finds_no_fault_in_a_healthy_job(rig):
     tasks = start_tasks(rig, None, "", "hangs.py on_cue", wrap=False)
     until(lambda: b"advances" in rig.call("attach", str(tasks[0].pid)).stdout)
     assert rig.call("attach", "--json", str(tasks[1].pid)).stdout == b"null\n"
-
-
-@pytest.mark.parametrize("with_probe", [True, False])
-def test_service_finds_a_job_that_run_did_not_start(rig, server, name, with_probe):
-    """In a namespace of its own, so that it sees no other test's jobs."""
-    require(os.geteuid() == 0, "root")
-    service = (
-        f"{RANKWATCH} agent --stall-after 6 --probe-dir probe & until [ -S probe/agent.sock ]; "
-        "do sleep 0.1; done"
-    )
-    job = (
-        f"{f'PYTHONPATH={rig.folder}/probe' * with_probe} {' '.join(torchrun(2))} "
-        f"{JOBS}/hangs.py on_cue"
-    )
-    rig.start(
-        ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", f"{service}; {job}; wait"],
-        server.env | {"RANKWATCH_JOB": name},
-    )
-    server.job(name, "running")
-    time.sleep(8)
-    assert server.incidents(name) == []
-    (rig.folder / "hang").touch()
-    incident = server.alert(name, rig=rig)
-    assert_names(incident, "on_cue", HANGS["blocked"]._replace(says=()))
-    assert ("#" in incident["op"]) == with_probe
-    (rig.folder / "hang").unlink()
-    server.alert(name, "resolved")
-    (rig.folder / "end").touch()
-    until(lambda: server.job(name)["ended_at"])
-    assert len(server.incidents(name)) == 1

@@ -62,6 +62,8 @@ class Hello(Struct, frozen=True, tag=True):
     settings: Settings = Settings()
     job_id: Annotated[str, Meta(pattern=r"^[0-9a-f]{0,40}\Z")] = ""
     """Known when the agent reconnects."""
+    sees_signals: bool = True
+    """`run` gets the signals that its job gets. A node's service sees only what they do."""
     leaving: bool = False
     """Only the last report is left to send, and the server may already have it."""
 

@@ -74,7 +74,7 @@ def command(
             key += f" {hello.node}"
         # All users' jobs come under this agent's one token, and must not be able to join each
         # other.
-        hello = replace(hello, job_key=f"{uid} {key}"[:1000])
+        hello = replace(hello, job_key=f"{uid} {key}"[:1000], sees_signals=False)
         logging.info("watching %s (pid %d) of %s", hello.job, root, hello.owner)
         return Uplink(
             lambda: Server(client.url, client.token), hello, wake, logging.warning, lambda *_: None

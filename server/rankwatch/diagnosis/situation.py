@@ -121,6 +121,10 @@ class Situation:
         return any(group.backend != "gloo" for group in self.snapshot.groups.values())
 
     @cached_property
+    def sees_signals(self) -> bool:
+        return any(node.sees_signals for node in self.snapshot.nodes)
+
+    @cached_property
     def vague(self) -> set[int]:
         """Ranks that wait for communication or for their GPU, in an op that cannot be seen."""
         graph = self.graph

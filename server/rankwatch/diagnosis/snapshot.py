@@ -35,6 +35,7 @@ class Node(Struct, frozen=True, gc=False):
     facts: Mapping[str, str] = {}
     hardware: Hardware = Hardware()
     hardware_at: float = 0
+    sees_signals: bool = True
 
 
 class Rank(Struct, frozen=True, gc=False):

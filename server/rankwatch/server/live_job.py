@@ -13,6 +13,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from rankwatch.diagnosis.diagnose import diagnose
+from rankwatch.diagnosis.rules.crashed import STOP_CODES
 from rankwatch.diagnosis.snapshot import Pause, Snapshot
 from rankwatch.diagnosis.verdict import Assessment, State
 from rankwatch.server import findings, records
@@ -186,6 +187,8 @@ class LiveJob:
 
     def _act(self, seen: Snapshot, assessment: Assessment, now: float) -> None:
         self.seen, self.assessment, self._seen_at = seen, assessment, now
+        if assessment.state == "suspended":
+            self.picture.resumed_at = now
         job, before = self.job, (self.job.state, self.job.incident_id, self.job.world_size)
         if self.docket.review(assessment, seen, now):
             self._members_changed, self._rows_at = True, float("-inf")
@@ -280,7 +283,7 @@ class LiveJob:
         exits = [agent.exit for agent in self.picture.agents.values()]
         codes = [each.code if each else None for each in exits]
         job.exit_code = next(filter(None, codes), None if None in codes else 0)
-        ordered = any(each and each.ordered for each in exits)
+        ordered = any(each and (each.ordered or each.code in STOP_CODES) for each in exits)
         faulted = docket.incident is not None and docket.incident.severity == "critical"
         state: State = "failed"
         if not job.exit_code and not docket.aborted:

@@ -116,6 +116,7 @@ class Agent:
                 self.facts,
                 self.hardware,
                 self.hardware_at,
+                self.hello.sees_signals,
             )
             ranks = []
             for pulse in self.pulses:

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
+from msgspec.structs import replace
+
 from rankwatch.diagnosis import places, quotes, stance
 from rankwatch.diagnosis.evidence import by_class, classes, conclude, who
 from rankwatch.diagnosis.known_messages import recognise
@@ -18,7 +20,7 @@ GATHER_SECONDS = 0.4
 SETTLE_SECONDS = 1.5
 TOGETHER_SECONDS = 0.3
 LEFT_ALONE_SECONDS = 1.5
-_STOP_CODES = {
+STOP_CODES = {
     code for n in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM) for code in (-n, 128 + n)
 }
 
@@ -31,6 +33,10 @@ def check(situation: Situation) -> Verdict | Hold | None:
     endings = dict(_endings(situation))
     if not endings:
         return None
+    # Where no agent sees an order to stop, it shows as most ranks ended by such a signal.
+    signalled = [number for number, ending in endings.items() if ending.code in STOP_CODES]
+    if 2 * len(signalled) > len(situation.ranks) and not situation.sees_signals:
+        endings |= {number: replace(endings[number], first_to_fail=False) for number in signalled}
     roles: dict[Role, list[Rank]] = defaultdict(list)
     for number, ending in endings.items():
         roles[_role(situation.ranks[number], ending)].append(situation.ranks[number])
@@ -82,11 +88,11 @@ def _role(rank: Rank, ending: Ending) -> Role:
         )
     if ending.error:
         return "failed"
-    if ending.code in _STOP_CODES and not (ending.frames and ending.code < 0):
+    if ending.code in STOP_CODES and not (ending.frames and ending.code < 0):
         told = any(quotes.known_on([rank.node], "stop"))
         return "failed" if ending.first_to_fail and not told else "stopped"
     # A script that has ended by itself can still be signalled while Python shuts down.
-    return "failed" if ending.code and ending.code not in _STOP_CODES else "left"
+    return "failed" if ending.code and ending.code not in STOP_CODES else "left"
 
 
 def _first(
@@ -159,7 +165,7 @@ def how(ending: Ending) -> str:
     if (
         ending.code is not None
         and ending.code < 0
-        and not (ending.frames and ending.code in _STOP_CODES)
+        and not (ending.frames and ending.code in STOP_CODES)
     ):
         return f"was killed by {signal_name(-ending.code)}"
     if ending.code is not None and ending.code >= 0:
@@ -178,7 +184,7 @@ def _advice(ending: Ending, node: str) -> tuple[str, Suspect]:
         and ending.code > 0
         and not ending.frames
         and not ending.error
-        and ending.code not in _STOP_CODES
+        and ending.code not in STOP_CODES
     ):
         return "Read that rank's own output. The other ranks were only ended after it.", "unknown"
     if ending.error:
@@ -190,7 +196,7 @@ def _advice(ending: Ending, node: str) -> tuple[str, Suspect]:
             f"{node} and the job's memory limit.",
             "environment",
         )
-    if ending.code in _STOP_CODES and not ending.frames:
+    if ending.code in STOP_CODES and not ending.frames:
         return (
             f"Find out who sent the signal on {node}: a scheduler, an eviction or a person.",
             "environment",

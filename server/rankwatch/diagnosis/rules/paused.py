@@ -8,6 +8,9 @@ from rankwatch.diagnosis.wording import agree, names_text
 
 def check(situation: Situation) -> Hold | None:
     nodes = [node.name for node in situation.snapshot.nodes if node.suspended and not node.exit]
+    # Where no agent sees the scheduler's SIGTSTP, a suspension shows as every rank stopped.
+    if len(situation.stopped) == len(situation.ranks) and not situation.sees_signals:
+        nodes = [rank.node.name for rank in situation.living]
     if nodes:
         return Hold("suspended", f"suspended on {names_text(nodes)}")
     debugged = [
