@@ -9,7 +9,7 @@ import pytest
 import records
 from hypothesis import given
 from hypothesis import strategies as st
-from rig import RANKWATCH, SECRET, Server, until
+from rig import RANKWATCH, SECRET, Server, start_tasks, until
 from standardwebhooks import Webhook
 
 from rankwatch.server.alerts.endpoints import parse_endpoint
@@ -130,6 +130,21 @@ def test_each_service_gets_the_alert_and_its_resolve_if_its_routing_matches(rig,
         if path == "/mine"
     ]
     assert [event["type"] for event in verified] == ["incident.opened", "incident.resolved"]
+
+
+@pytest.mark.parametrize(
+    ("cue", "actions"), [("crash", ["trigger"]), ("hang", ["trigger", "acknowledge"])]
+)
+def test_page_stays_open_after_a_crash_and_is_acknowledged_with_its_incident(
+    rig, receiver, name, cue, actions
+):
+    server = Server(rig, f"--webhook={receiver.url}/pd#format=pagerduty&key=k", receiver=receiver)
+    (rig.folder / cue).touch()
+    start_tasks(rig, server, name, "hangs.py on_cue")
+    incident = server.alert(name, "resolved" if cue == "crash" else "opened")
+    server.http.post(f"/api/v1/incidents/{incident['id']}/acknowledge").raise_for_status()
+    until(lambda: not server.get("/deliveries", state="pending")["items"])
+    assert [event["event_action"] for event in receiver.bodies("/pd")] == actions
 
 
 def test_retry_survives_a_restart_and_keeps_its_id(rig, receiver):

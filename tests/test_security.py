@@ -246,5 +246,20 @@ def test_input_past_a_limit_is_refused_and_other_jobs_go_on(server, name, excess
     assert server.job(f"{name}-next", "finished")
 
 
+def test_jobs_and_agents_past_their_limits_are_refused(rig):
+    (rig.folder / "sitecustomize.py").write_text(
+        "import rankwatch.server.monitor as m; m.MAX_JOBS_PER_TOKEN = m.MAX_AGENTS_PER_JOB = 1"
+    )
+    rig.environment["PYTHONPATH"] = str(rig.folder)
+    server = Server(rig)
+    with agent(server, "first") as first:
+        first.recv(30)
+        for job, reason in ("first", "at most 1 agents"), ("second", "at most 1 live jobs"):
+            with agent(server, job) as socket:
+                assert reason in refusal(socket)
+        first.send(messages.encode(Report(exit=Exit(0))))
+        server.job("first", "finished")
+
+
 def test_oversized_form_is_refused(server):
     assert server.http.post("/login", content=b"token=" + b"x" * (1 << 20)).status_code == 413

@@ -1,21 +1,24 @@
 """rankwatch demo"""
 
 import os
-import re
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from datetime import datetime
 from importlib import resources
 
 import click
 
-from rankwatch.cli import options
+from rankwatch.cli import options, printing
+from rankwatch.cli.client import Client
 from rankwatch.diagnosis.wording import duration
+from rankwatch.server.records import Incident, Page, utc_now
+from rankwatch.wire.passes import job_link
 
-STALL_SECONDS = "5"
+NAME = "demo"
 
 
 @click.command()
@@ -43,24 +46,10 @@ def command(python: str, linger: float | None) -> None:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     script = str(resources.files("rankwatch.cli") / "demo_job.py")
-    run = [
-        sys.executable,
-        "-P",
-        "-m",
-        "rankwatch.cli",
-        "run",
-        "--job",
-        "demo",
-        "--stall-after",
-        STALL_SECONDS,
-        "--",
-    ]
+    run = [sys.executable, *f"-P -m rankwatch.cli run --job {NAME} --stall-after 5 --".split()]
     torchrun = [
         python,
-        "-m",
-        "torch.distributed.run",
-        "--nproc_per_node=4",
-        f"--master_port={port}",
+        *f"-m torch.distributed.run --nproc_per_node=4 --master_port={port}".split(),
     ]
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith("RANKWATCH_")
@@ -71,44 +60,43 @@ def command(python: str, linger: float | None) -> None:
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }
     click.echo("Starting four ranks on the CPU. One will hang after 150 steps.")
-    # The script's folder has modules named like the standard library's, so it must not be on the
-    # path.
-    with tempfile.TemporaryDirectory() as folder:
+    # Its own folder has modules that are named like the standard library's.
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as errors:
         copy = shutil.copy(script, f"{folder}/train.py")
-        with subprocess.Popen(
-            [*run, *torchrun, copy],
-            env=environment,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        ) as job:
+        started_at = utc_now()
+        with subprocess.Popen([*run, *torchrun, copy], env=environment, stderr=errors) as job:
             try:
-                _narrate(job, linger or (600 if sys.stdout.isatty() else 60))
+                while not _show_verdict(started_at):
+                    if job.poll() is not None:
+                        errors.seek(0)
+                        click.echo(b"".join(errors.readlines()[-20:]), err=True, nl=False)
+                        raise click.ClickException("the demo's job ended before it could hang")
+                    time.sleep(0.2)
+                _linger(linger or (600 if sys.stdout.isatty() else 60))
             finally:
                 job.terminate()
-                job.communicate()
     click.echo("The job has been ended. `rankwatch serve` shows its history.")
 
 
-def _narrate(job: subprocess.Popen[str], linger: float) -> None:
-    assert job.stderr
-    link, judged, others = "", False, []
-    for line in job.stderr:
-        judged |= line.startswith("rankwatch: demo ")
-        if line.startswith("rankwatch: dashboard: "):
-            link = line.split()[-1]
-        if found := re.fullmatch(r"  http\S+(/incidents/\w+)\n", line):
-            click.echo(f"\nDashboard: {link.partition('&')[0]}&next={found[1]}")
-            break
-        if line.startswith("rankwatch: ") or (line.startswith("  ") and judged):
-            click.echo(line, nl=False)
-        else:
-            others.append(line)
-    else:
-        click.echo("".join(others[-20:]), err=True, nl=False)
-        raise click.ClickException("the demo's job ended before it could hang")
-    click.echo(f"The job hangs on for {duration(linger)}, for you to look around. Ctrl-C ends it.")
+def _show_verdict(started_at: datetime) -> bool:
+    """Return whether there is one yet."""
     try:
-        time.sleep(linger)
+        client = Client(None)
+        found = client.call("GET", "/api/v1/incidents", Page[Incident], open="true").items
+    except click.ClickException:  # `run` is still starting its server.
+        return False
+    incident = next((i for i in found if i.job_name == NAME and i.opened_at > started_at), None)
+    if incident is None:
+        return False
+    path, incident.url = f"/incidents/{incident.id}", None
+    link = job_link(client.url, client.token, incident.job_id, path, sys.stdout.isatty())
+    click.echo("\n".join(["", *printing.painted(incident), "", f"Dashboard: {link}"]))
+    return True
+
+
+def _linger(seconds: float) -> None:
+    click.echo(f"The job hangs on for {duration(seconds)}, for you to look around. Ctrl-C ends it.")
+    try:
+        time.sleep(seconds)
     except KeyboardInterrupt:
         click.echo()

@@ -7,14 +7,17 @@ import signal
 import socket
 import ssl
 import sys
+import time
 from pathlib import Path
-from typing import IO
 
 import click
 
 from rankwatch.cli import options, state
 from rankwatch.wire.passes import login_link
 
+FIRST_LINK_SECONDS = 600
+# The server of a `run` that has just ended takes a moment to leave.
+LEAVING_SECONDS = 4.0
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -74,13 +77,12 @@ def command(
     with contextlib.ExitStack() as held:
         try:
             database = db or state.database_url()
-            if not _lock_database(database, held):
+            if not _lock_database(database, held, 0 if for_run or db else LEAVING_SECONDS):
                 if for_run:
                     return
                 local = state.running_server() if not db else None
-                where = f", at {login_link(local['url'], local['token'])}" if local else ""
+                where = f", at {_link(local['url'], local['token'])}" if local else ""
                 raise click.ClickException(f"another server already has this database{where}")
-
             # These take a second to import, which a server that gives way need not spend.
             from rankwatch.server.alerts.endpoints import parse_endpoint
             from rankwatch.server.alerts.sending import signing_key
@@ -89,6 +91,7 @@ def command(
             from rankwatch.server.storage.database import DatabaseError, open_engine
 
             given = options.token_from_environment()
+            is_first_start = not given and not (state.folder() / "token").exists()
             token = given or state.secret("token", "rw_")
             try:
                 endpoints = tuple({e.id: e for e in map(parse_endpoint, webhooks)}.values())
@@ -123,20 +126,31 @@ def command(
                     f"rankwatch: dashboard: {config.public_url}/ (log in with RANKWATCH_TOKEN)"
                 )
             else:
-                click.echo(f"rankwatch: dashboard: {login_link(config.public_url, token)}")
+                click.echo(
+                    f"rankwatch: dashboard: {_link(config.public_url, token, is_first_start)}"
+                )
                 click.echo(f"rankwatch: the admin token is in {state.folder() / 'token'}")
             sys.stdout.flush()
 
         serve(config, engine, listener, tls, ready)
 
 
-def _lock_database(url: str, held: contextlib.ExitStack) -> bool:
+def _link(url: str, token: str, is_first_start: bool = False) -> str:
+    """What is not a terminal may be a log, which must not let its readers in."""
+    if sys.stdout.isatty() and sys.stderr.isatty():
+        return login_link(url, token)
+    return login_link(url, token, seconds=FIRST_LINK_SECONDS) if is_first_start else f"{url}/"
+
+
+def _lock_database(url: str, held: contextlib.ExitStack, patience_seconds: float) -> bool:
     """A SQLite file has one server. Two would each think the other's jobs abandoned."""
     path = url.removeprefix("sqlite:///").partition("?")[0]
     if not url.startswith("sqlite:///") or path in ("", ":memory:"):
         return True
     try:
-        lock: IO[str] | None = state.lock(Path(f"{path}.lock"))
+        deadline = time.monotonic() + patience_seconds
+        while (lock := state.lock(Path(f"{path}.lock"))) is None and time.monotonic() < deadline:
+            time.sleep(0.1)
     except OSError as error:
         raise click.ClickException(f"cannot open {url}: {error.strerror}") from None
     return lock is not None and bool(held.enter_context(lock))
@@ -170,11 +184,9 @@ def _listen(host: str, port: int, or_any: bool) -> socket.socket:
 def _urls(listener: socket.socket, host: str, scheme: str) -> tuple[str, str]:
     """The server's address as others see it, and as this machine does."""
     address, port = listener.getsockname()[:2]
-    named = f"[{host}]" if ":" in host else host
-    if not ipaddress.ip_address(address).is_unspecified:
-        return f"{scheme}://{named}:{port}", f"{scheme}://{named}:{port}"
-    public = f"{scheme}://{socket.getfqdn()}:{port}"
-    return (
-        public,
-        public if scheme == "https" else f"http://{'[::1]' if ':' in host else '127.0.0.1'}:{port}",
-    )
+    public = local = host
+    if ipaddress.ip_address(address).is_unspecified:
+        public = socket.getfqdn()
+        local = public if scheme == "https" else "::1" if ":" in host else "127.0.0.1"
+    public, local = (f"[{name}]" if ":" in name else name for name in (public, local))
+    return f"{scheme}://{public}:{port}", f"{scheme}://{local}:{port}"

@@ -19,7 +19,7 @@ from rankwatch.agent.uplink import Server, Uplink
 from rankwatch.agent.watcher import Watcher
 from rankwatch.cli import locating
 from rankwatch.wire.messages import MAX_NAME_CHARS, Hello, Settings
-from rankwatch.wire.passes import login_link
+from rankwatch.wire.passes import job_link
 
 PATIENCE_SECONDS = 2.0
 LOCAL_PATIENCE_SECONDS = 12.0
@@ -82,7 +82,7 @@ def watch_command(
 
     def welcomed(server: Server, job_id: str) -> None:
         if not url:
-            warn(f"dashboard: {login_link(server.url, server.token, f'/jobs/{job_id}')}")
+            warn(f"dashboard: {job_link(*server, job_id, f'/jobs/{job_id}', os.isatty(2))}")
 
     def connect() -> Uplink:
         return Uplink(locate, hello, watcher.wake, warn_once, welcomed)
@@ -93,9 +93,7 @@ def watch_command(
         warnings.append(text)
 
     def find_job() -> None:
-        """A script hides its launcher's arguments, so its nodes may at first pass for separate
-        jobs.
-        """
+        """A script hides its launcher's arguments, so its nodes may first pass for several jobs."""
         nonlocal hello
         if (
             url

@@ -11,12 +11,15 @@ from sqlalchemy.exc import DBAPIError
 from starlette.requests import HTTPConnection
 
 from rankwatch.server.records import Scope, Token, utc_now
-from rankwatch.server.storage import tokens
+from rankwatch.server.storage import dumps, incidents, tokens
 from rankwatch.server.storage.database import Database
-from rankwatch.wire.passes import ADMIN_ID, signature, write_pass
+from rankwatch.wire.passes import ADMIN_ID, JOB_PREFIX, SESSION_SECONDS, signature, write_pass
 
-SESSION_SECONDS = 30 * 86400
 RELOAD_SECONDS = 1.0
+
+
+def is_for_one_job(token: Token) -> bool:
+    return token.id.startswith(JOB_PREFIX)
 
 
 class Gate:
@@ -43,6 +46,8 @@ class Gate:
         return self._admin.get(digest) or (await self._fresh()).get(digest)
 
     async def by_id(self, token_id: str) -> Token | None:
+        if token_id.startswith(JOB_PREFIX):
+            return Token(token_id, "a job's link", "read", utc_now())
         known = self._admin if token_id == ADMIN_ID else await self._fresh()
         return next((token for token in known.values() if token.id == token_id), None)
 
@@ -63,6 +68,30 @@ class Gate:
             else None
         )
 
+    def cookie_for(self, token: Token) -> str:
+        """A job's link has its own, and so ends no other session."""
+        return f"{self.cookie}_{token.id}" if is_for_one_job(token) else self.cookie
+
+    async def by_cookie(self, request: Request) -> Token | None:
+        for name in sorted(name for name in request.cookies if name.startswith(self.cookie)):
+            token = await self.by_pass(request.cookies[name], "session")
+            if token and (
+                not is_for_one_job(token) or token.id == JOB_PREFIX + await self._job_in(request)
+            ):
+                return token
+        return None
+
+    async def _job_in(self, request: Request) -> str:
+        """The id of the one job that a request is about."""
+        path, run = request.path_params, self._database.run
+        if "incident_id" in path and path["incident_id"].isalnum():
+            incident = await run(incidents.get, path["incident_id"])
+            return incident.job_id if incident else ""
+        if "dump_id" in path and path["dump_id"].isalnum():
+            dump = await run(dumps.get, path["dump_id"])
+            return dump.job_id if dump else ""
+        return str(path.get("job_id", ""))
+
     def session_for(self, token: Token) -> str:
         return write_pass(self._secret, "session", token.id, int(time.time()) + SESSION_SECONDS)
 
@@ -82,10 +111,8 @@ def refuse_other_sites(request: Request) -> None:
 async def _require(request: Request, *scopes: Scope) -> Token:
     gate: Gate = request.app.state.gate
     token = await gate.by_header(request)
-    if "authorization" not in request.headers or not request.headers[
-        "authorization"
-    ].lower().startswith("bearer"):
-        token = await gate.by_pass(request.cookies.get(gate.cookie, ""), "session")
+    if not request.headers.get("authorization", "").lower().startswith("bearer"):
+        token = await gate.by_cookie(request)
         if token and request.method not in ("GET", "HEAD"):
             refuse_other_sites(request)
     if token is None:

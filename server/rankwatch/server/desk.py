@@ -8,6 +8,7 @@ from typing import Annotated, Concatenate, ParamSpec, TypeVar
 from fastapi import Depends, HTTPException, Request
 from sqlalchemy import Connection
 
+from rankwatch.server import scribe
 from rankwatch.server.live_job import LiveJob
 from rankwatch.server.monitor import ElsewhereError, Monitor
 from rankwatch.server.outline import RankDetail, rank_detail
@@ -147,11 +148,8 @@ class Desk:
         return SavedIncident(1, incident, timeline, dump)
 
     async def acknowledge(self, incident_id: str, by: Token) -> Incident:
-        def work(connection: Connection) -> None:
-            if incidents.acknowledge(connection, incident_id):
-                incidents.note(connection, incident_id, f"Acknowledged by {by.name}")
-
-        await self.run(work)
+        await self.run(scribe.acknowledge, incident_id, by.name, self.services.config.endpoints)
+        self.services.courier.wake()
         return await self.incident(incident_id)
 
     async def snooze(self, incident_id: str, minutes: int, by: Token) -> Incident:

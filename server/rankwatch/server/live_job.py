@@ -20,7 +20,7 @@ from rankwatch.server import findings, records
 from rankwatch.server.crew import Crew
 from rankwatch.server.docket import Docket
 from rankwatch.server.picture import Agent, Picture
-from rankwatch.server.records import Dump, Incident, Job, utc_now
+from rankwatch.server.records import JOB_ENDED, JOB_LOST, Dump, Incident, Job, utc_now
 from rankwatch.server.services import Services
 from rankwatch.server.storage import dumps, history, jobs
 from rankwatch.server.storage.ownership import LONGEST_SUSPENSION
@@ -39,7 +39,7 @@ FIRST_SAVE_SECONDS, SAVE_SECONDS = 1.0, 9.0
 # Agents retry within three seconds, and until they are back the picture has holes.
 REJOIN_SECONDS = 4.0
 GIVE_UP_SECONDS, GIVE_UP_SUSPENDED_SECONDS = 3600.0, LONGEST_SUSPENSION.total_seconds()
-_RESOLUTIONS = {"finished": "the job finished", "lost": "the job was never heard of again"}
+_RESOLUTIONS = {"finished": "the job finished", "lost": JOB_LOST}
 log = logging.getLogger(__name__)
 
 
@@ -303,6 +303,6 @@ class LiveJob:
         self._samples = 0  # The last sample is kept for as long as the first.
         self._save_sample()
         docket.resolve(
-            "the job was aborted" if docket.aborted else _RESOLUTIONS.get(state, "the job ended")
+            "the job was aborted" if docket.aborted else _RESOLUTIONS.get(state, JOB_ENDED)
         )
         self._save()

@@ -15,14 +15,17 @@ from rankwatch.diagnosis.wording import printable
 from rankwatch.server import scribe
 from rankwatch.server.live_job import LiveJob
 from rankwatch.server.picture import Agent
-from rankwatch.server.records import Incident, Job, new_id, utc_now
+from rankwatch.server.records import JOB_LOST, Incident, Job, new_id, utc_now
 from rankwatch.server.services import Services
 from rankwatch.server.storage import incidents, jobs, ownership, pauses, retention
-from rankwatch.wire.messages import Hello
+from rankwatch.wire.messages import Hello, WireError
+from rankwatch.wire.observations import MAX_RANKS
 
 ABANDON_AFTER = timedelta(minutes=2)
 PRUNE_SECONDS = 600.0
 FIRST_AGENT_SECONDS = 20.0
+MAX_JOBS_PER_TOKEN = 10_000
+MAX_AGENTS_PER_JOB = MAX_RANKS
 
 
 class ElsewhereError(Exception):
@@ -49,6 +52,9 @@ class Monitor:
         key = f"{token_id} {printable(hello.job_key)}"
         async with self._admissions.setdefault(key, asyncio.Lock()):
             live = self._known(hello, key, token_id) or await self._open(hello, key, token_id)
+            agents = live.picture.agents
+            if len(agents) >= MAX_AGENTS_PER_JOB and hello.agent not in agents:
+                raise WireError(f"a job has at most {MAX_AGENTS_PER_JOB} agents")
             return live, live.picture.join(hello, time.monotonic())
 
     async def is_over(self, job_id: str) -> bool:
@@ -74,6 +80,8 @@ class Monitor:
 
     async def _open(self, hello: Hello, key: str, token_id: str) -> LiveJob:
         services = self.services
+        if sum(live.token_id == token_id for live in self.jobs.values()) >= MAX_JOBS_PER_TOKEN:
+            raise WireError(f"a token has at most {MAX_JOBS_PER_TOKEN} live jobs")
         if (earlier := self._by_key.get(key)) and not services.database.trouble:
             await earlier.stored()
         fresh = Job(
@@ -154,7 +162,7 @@ class Monitor:
         scribe.end_snoozes(connection, endpoints)
         if watched is not None:
             for job_id in ownership.abandon(connection, utc_now() - ABANDON_AFTER, watched):
-                scribe.resolve(connection, job_id, "the job was never heard of again", endpoints)
+                scribe.resolve(connection, job_id, JOB_LOST, endpoints)
 
     def close(self) -> None:
         for task in self._tasks.values():

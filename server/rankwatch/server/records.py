@@ -14,6 +14,7 @@ RankState = Literal[
 ]
 Scope = Literal["agent", "read", "admin"]
 EventType = Literal["incident.opened", "incident.updated", "incident.resolved"]
+JOB_ENDED, JOB_LOST = "the job ended", "the job was never heard of again"
 
 
 def new_id() -> str:

@@ -55,6 +55,17 @@ def resolve(
         outbox.add(connection, "incident.resolved", incident, endpoints)
 
 
+def acknowledge(
+    connection: Connection, incident_id: str, by: str, endpoints: Sequence[Endpoint]
+) -> None:
+    """PagerDuty is told, so that it stops escalating."""
+    if incidents.acknowledge(connection, incident_id):
+        incidents.note(connection, incident_id, f"Acknowledged by {by}")
+        if (incident := incidents.get(connection, incident_id)) and not incident.resolved_at:
+            pagers = [endpoint for endpoint in endpoints if endpoint.format == "pagerduty"]
+            outbox.add(connection, "incident.updated", incident, pagers)
+
+
 def end_snoozes(connection: Connection, endpoints: Sequence[Endpoint]) -> None:
     """What is still open when a snooze ends is alerted again."""
     for job_id in outbox.end_snoozes(connection):

@@ -7,7 +7,7 @@ from typing import get_args
 from urllib.parse import unquote, urlsplit
 
 from rankwatch.diagnosis.verdict import Kind
-from rankwatch.server.records import Incident
+from rankwatch.server.records import JOB_ENDED, Incident
 
 FORMATS = ("standard", "slack", "discord", "teams", "pagerduty")
 _HOSTS = {
@@ -37,6 +37,11 @@ class Endpoint:
             any(fnmatchcase(getattr(incident, _FILTERS[name]), pattern) for pattern in patterns)
             for name, patterns in self.filters.items()
         )
+
+    def wants_end_of(self, incident: Incident) -> bool:
+        """A crash ends its job in moments, and a page that is closed by then wakes nobody."""
+        died = incident.kind == "crashed" and incident.resolution == JOB_ENDED
+        return not (died and self.format == "pagerduty")
 
 
 def parse_endpoint(text: str) -> Endpoint:

@@ -13,11 +13,8 @@ from rankwatch.server.text import headline
 Payload = dict[str, Any]
 
 SLACK_HEADER_CHARS, SLACK_SECTION_CHARS = 150, 3000  # Block Kit's reference
-DISCORD_TITLE_CHARS, DISCORD_DESCRIPTION_CHARS, DISCORD_FIELD_CHARS = (
-    256,
-    4096,
-    1024,
-)  # Embed limits
+# Discord's limits for an embed
+DISCORD_TITLE_CHARS, DISCORD_DESCRIPTION_CHARS, DISCORD_FIELD_CHARS = 256, 4096, 1024
 PAGERDUTY_SUMMARY_CHARS = 1024  # Events API v2
 TEAMS_TEXT_CHARS = 4000  # At up to 4 bytes each, this keeps a card below the 28 KB of Teams.
 
@@ -127,6 +124,8 @@ def pagerduty(alert: Alert, endpoint: Endpoint) -> Payload:
     event: Payload = {"routing_key": endpoint.key, "dedup_key": incident.id}
     if incident.resolved_at:
         return event | {"event_action": "resolve"}
+    if incident.acknowledged_at:
+        return event | {"event_action": "acknowledge"}
     details = {
         "evidence": incident.evidence,
         "advice": incident.advice,

@@ -7,9 +7,10 @@ from urllib.parse import parse_qsl, urlencode
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from rankwatch.server.access import SESSION_SECONDS, Gate, refuse_other_sites
+from rankwatch.server.access import Gate, is_for_one_job, refuse_other_sites
 from rankwatch.server.pages.rendering import HEADERS, render
 from rankwatch.server.records import Token
+from rankwatch.wire.passes import LINK_SECONDS, SESSION_SECONDS
 
 router = APIRouter()
 MAX_FORM_BYTES = 8192
@@ -33,9 +34,9 @@ def _admit(request: Request, token: Token | None, path: str, complaint: str) -> 
     gate: Gate = request.app.state.gate
     config, response = request.app.state.config, go_to(request, path)
     response.set_cookie(
-        gate.cookie,
+        gate.cookie_for(token),
         gate.session_for(token),
-        max_age=SESSION_SECONDS,
+        max_age=LINK_SECONDS if is_for_one_job(token) else SESSION_SECONDS,
         path=config.path_prefix or "/",
         secure=config.public_url.startswith("https"),
         httponly=True,

@@ -39,7 +39,8 @@ class Visit:
 
     async def show(self, template: str, **context: Any) -> Response:
         problems = (await check_health(self.desk.monitor)).problems
-        return render(self.request, template, problems=problems, viewer=self._viewer, **context)
+        context |= {"viewer": self._viewer, "one_job": access.is_for_one_job(self._viewer)}
+        return render(self.request, template, problems=problems, **context)
 
 
 async def _visit(

@@ -34,13 +34,13 @@ class Parcel:
 def add(
     connection: Connection, event: EventType, incident: Incident, endpoints: Sequence[Endpoint]
 ) -> None:
-    """An endpoint hears of an incident's end if, and only if, it has heard of the incident."""
+    """An endpoint hears of an incident's end only if it has heard of the incident."""
     query = select(deliveries.c.endpoint_id).where(deliveries.c.incident_id == incident.id)
     informed = set(connection.scalars(query))
     quiet = snoozed_until(connection, incident.job_id) is not None
     for endpoint in endpoints:
         if event == "incident.resolved":
-            wanted = endpoint.id in informed
+            wanted = endpoint.id in informed and endpoint.wants_end_of(incident)
         else:
             wanted = not quiet and (endpoint.id in informed or endpoint.wants(incident))
         if wanted and not (event == "incident.opened" and endpoint.id in informed):
