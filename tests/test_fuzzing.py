@@ -84,7 +84,8 @@ def test_report_that_decodes_can_be_diagnosed(seed, fault_name):
             picture.take(agent, messages.UPWARD.decode(b"m" + msgspec.msgpack.encode(plain)), 20)
     seen = picture.snapshot()
     assessment = diagnose(seen, 20)
-    assert len(findings.ranks_of(seen, assessment, (), 20)) == len(seen.ranks)
+    table = findings.ranks_of(seen, assessment, (), 20)
+    assert [table.record(row).rank for row in table.rows] == sorted(seen.ranks)
     if assessment.verdict:
         assert findings.incident_of(assessment.verdict, seen, "job").summary.isprintable()
 

@@ -10,7 +10,8 @@ from sqlalchemy import func, select, text
 
 from rankwatch.server import scribe
 from rankwatch.server.alerts.endpoints import parse_endpoint
-from rankwatch.server.records import Dump, Rank, new_id, utc_now
+from rankwatch.server.rank_table import RankTable, Row
+from rankwatch.server.records import Dump, new_id, utc_now
 from rankwatch.server.storage import (
     dumps,
     history,
@@ -58,7 +59,11 @@ def test_database_from_a_newer_version_is_refused_untouched(engine, database_url
 
 def test_job_and_its_ranks_come_back_as_they_were(db):
     job = stored_job(db, name="'; DROP TABLE jobs; -- ☃", progress_at=utc_now())
-    ranks = [Rank(number, "node", 1, "idle", False, "op", 1.5, 0, 0) for number in range(2500)]
+    rows = [
+        Row(n, "node", 1, "idle", False, "op", 1.5, 0, 0, "", (f"g{n // 8}",), (7,))
+        for n in range(2500)
+    ]
+    ranks = RankTable(rows, {row.groups[0]: "tp" for row in rows})
     jobs.save_members(db, job.id, 1, [], ranks)
     assert (jobs.get(db, job.id), jobs.ranks(db, job.id, 1)) == (job, ranks)
 

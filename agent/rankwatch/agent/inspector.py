@@ -38,6 +38,8 @@ class _Case:
     answered: bool = False
     stacks: Future[tuple[list[Task], list[str]]] | None = None
     serves: list[str] = field(default_factory=list)
+    was_due: bool = False
+    """If not, the look under way is for dumps alone, and reads no ops."""
     sampling: Future[None] | None = None
     sampled_at: float = 0
 
@@ -109,7 +111,8 @@ class Inspector:
             wanted = rank.meter and (rank.identity.phase != "starting" or rank.seems_idle(now))
             if rank.outsider and not (rank.outsider.reading or rank.outsider.trouble):
                 wanted = None
-            if not case.dumps and not (wanted and now >= case.due_at):
+            case.was_due = bool(wanted) and now >= case.due_at
+            if not case.dumps and not case.was_due:
                 return None
             self._ask(case, now)
         if case.answered or now >= (case.deadline or 0):
@@ -120,8 +123,9 @@ class Inspector:
         rank, earlier = case.rank, case.reading
         case.serves, case.dumps = case.dumps, []
         case.reading, case.answered, case.deadline = None, False, now
-        case.due_at = now + min(2**case.retakes, MAX_RETAKE_SECONDS) if rank.meter else 0
-        case.retakes += 1
+        if case.was_due:
+            case.due_at = now + min(2**case.retakes, MAX_RETAKE_SECONDS)
+            case.retakes += 1
         if rank.outsider and rank.meter:
             case.reading = rank.outsider.reading
         if rank.link is None or rank.is_silent(now):
@@ -130,15 +134,18 @@ class Inspector:
         same = (
             earlier and earlier.changes == rank.tick.changes and ASK_OPS.decode() in earlier.asked
         )
-        if case.wants_history and rank.meter:
+        wants_history = case.wants_history and case.was_due
+        if wants_history:
             rank.link.ask(ASK_OPS + ASK_HISTORY)
-        elif not rank.meter or (same and earlier and not earlier.pending):
+            case.wants_history = False
+        elif not case.was_due:
             rank.link.ask(ASK_THREADS)
-            case.history = case.history or (earlier if same else None)
+        elif same and earlier and not earlier.pending:
+            rank.link.ask(ASK_THREADS)
+            case.history = case.history or earlier
         else:
             rank.link.ask(ASK_OPS)
-        case.deadline = now + (HISTORY_SECONDS if case.wants_history else ANSWER_SECONDS)
-        case.wants_history = False
+        case.deadline = now + (HISTORY_SECONDS if wants_history else ANSWER_SECONDS)
 
     def _take_stacks(self, case: _Case) -> None:
         rank, reading = case.rank, case.reading
@@ -161,9 +168,12 @@ class Inspector:
         case.stacks = None
         if rank.trouble and reading is None:
             unseen.append(f"its ops, because the probe failed: {redact(rank.trouble)[:200]}")
+        changes = rank.tick.changes if case.was_due else -1
         inspection = Inspection(
-            rank.pid, rank.tick.changes, tuple(found), rank.tick.trainer, unseen=tuple(unseen)
+            rank.pid, changes, tuple(found), rank.tick.trainer, unseen=tuple(unseen)
         )
+        if not case.was_due:
+            return inspection
         if reading is None or (
             rank.outsider and any(task.holds_gil for task in found) and not reading.call
         ):
@@ -174,7 +184,7 @@ class Inspector:
         raised = reading.handling
         return replace(
             inspection,
-            # A dump of an advancing rank has no ops, and must never pass for its standstill's.
+            # A reading with no ops must never pass for a standstill's.
             changes=reading.changes if ASK_OPS.decode() in reading.asked else -1,
             answered=True,
             pending=reading.pending,

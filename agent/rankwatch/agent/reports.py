@@ -36,9 +36,10 @@ class Reports:
         self._unsent = set(self._inspections)
 
     def add(self, inspection: Inspection, dumps: list[str]) -> None:
-        self._inspections[inspection.pid] = inspection
-        self._unsent.add(inspection.pid)
-        self._dumps += [Dump(dump_id, (inspection,)) for dump_id in dumps]
+        if inspection.changes >= 0:
+            self._inspections[inspection.pid] = inspection
+            self._unsent.add(inspection.pid)
+        self._dumps += [Dump(dump_id, (inspection.stacks_alone(),)) for dump_id in dumps]
 
     def has_news(self) -> bool:
         return bool(self._unsent or self._dumps or self._new_endings())

@@ -1,13 +1,12 @@
 """The messages on an agent's WebSocket, and their encoding."""
 
-import functools
 import zlib
-from collections.abc import Callable
-from typing import Annotated, Generic, TypeVar, cast
+from itertools import chain
+from typing import Annotated, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from rankwatch.wire.observations import (
     Ending,
@@ -24,6 +23,7 @@ from rankwatch.wire.observations import (
     Startup,
     Task,
     Text,
+    one_copy,
 )
 
 VERSION = 1
@@ -76,6 +76,8 @@ class Roster(Struct, frozen=True):
 
 
 class Dump(Struct, frozen=True):
+    """Stacks that were asked for. Its inspections have no ops."""
+
     id: str
     inspections: tuple[Inspection, ...]
 
@@ -158,35 +160,28 @@ class WireError(Exception):
     pass
 
 
-def _map_tasks(report: Report, change: Callable[[Task], Task]) -> Report:
-    def changed(inspections: tuple[Inspection, ...]) -> tuple[Inspection, ...]:
-        return tuple(replace(each, tasks=tuple(map(change, each.tasks))) for each in inspections)
-
-    dumps = tuple(Dump(dump.id, changed(dump.inspections)) for dump in report.dumps)
-    return replace(report, inspections=changed(report.inspections), dumps=dumps)
-
-
 def share_stacks(report: Report) -> Report:
     """A node's ranks mostly have the same stacks, so each is sent once."""
     table: dict[Stack, int] = {}
-    shared = _map_tasks(
-        report,
-        lambda task: replace(task, frames=(), shared=table.setdefault(task.frames, len(table))),
-    )
-    return replace(shared, stacks=tuple(table))
+
+    def share(task: Task) -> Task:
+        return replace(task, frames=(), shared=table.setdefault(task.frames, len(table)))
+
+    def shared(inspections: tuple[Inspection, ...]) -> tuple[Inspection, ...]:
+        return tuple(replace(each, tasks=tuple(map(share, each.tasks))) for each in inspections)
+
+    inspections = shared(report.inspections)
+    dumps = tuple(Dump(dump.id, shared(dump.inspections)) for dump in report.dumps)
+    return replace(report, inspections=inspections, dumps=dumps, stacks=tuple(table))
 
 
-@functools.lru_cache(maxsize=4096)
-def _interned(stack: Stack) -> Stack:
-    """And all nodes' copies of a stack become one."""
-    return stack
-
-
-def _restore_stacks(report: Report) -> Report:
-    table = dict(enumerate(map(_interned, report.stacks)))
-    return _map_tasks(
-        report, lambda task: replace(task, frames=table.get(task.shared or 0, ()), shared=None)
-    )
+def _restore_stacks(report: Report) -> None:
+    """In place, since the report has just been decoded and nobody else has it."""
+    table = dict(enumerate(map(one_copy, report.stacks)))
+    for inspection in chain(report.inspections, *(dump.inspections for dump in report.dumps)):
+        for task in inspection.tasks:
+            force_setattr(task, "frames", table.get(task.shared or 0, ()))
+            force_setattr(task, "shared", None)
 
 
 def encode(message: Upward | Downward) -> bytes:
@@ -214,7 +209,7 @@ class Decoder(Generic[Message]):
         except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise WireError(f"bad message: {error}") from None
         if isinstance(message, Report) and message.stacks:
-            return cast(Message, _restore_stacks(message))
+            _restore_stacks(message)
         return message
 
 

@@ -1,9 +1,11 @@
 """What can be seen of a rank. The diagnosis reads these same types, from a live job or a file."""
 
+import functools
 from itertools import chain
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 MAX_RANKS = 1 << 18
 MAX_FRAMES = 256
@@ -17,6 +19,13 @@ RankNumber = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
 Bound = Annotated[int, Meta(ge=-MAX_RANKS, le=2 * MAX_RANKS)]
 Runs = tuple[tuple[Bound, Bound, Bound], ...]
 Phase = Literal["starting", "joining", "joined", "left"]
+Value = TypeVar("Value")
+
+
+@functools.lru_cache(maxsize=16384, typed=True)
+def one_copy(value: Value) -> Value:
+    """A large job's ranks say much the same, and the server need hold it only once."""
+    return value
 
 
 def ranks_in(runs: Runs) -> list[int]:
@@ -51,7 +60,7 @@ class Group(Struct, frozen=True):
         _check_members(self.runs)
 
 
-class Op(Struct, frozen=True, omit_defaults=True):
+class Op(Struct, frozen=True, omit_defaults=True, gc=False):
     """A collective, a transfer, or a set-up call such as `new_group`."""
 
     name: Text
@@ -78,9 +87,14 @@ class Op(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if self.runs:
             _check_members(self.runs)
+        # A stalled job has several ops for each rank, and few different words among them.
+        force_setattr(self, "name", one_copy(self.name))
+        force_setattr(self, "group", one_copy(self.group))
+        force_setattr(self, "sizes", one_copy(self.sizes))
+        force_setattr(self, "dtype", one_copy(self.dtype))
 
 
-class Wait(Struct, frozen=True, array_like=True):
+class Wait(Struct, frozen=True, array_like=True, gc=False):
     """The system call that a thread sleeps in."""
 
     kind: Literal[
@@ -89,7 +103,7 @@ class Wait(Struct, frozen=True, array_like=True):
     target: Text = ""
 
 
-class Task(Struct, frozen=True, omit_defaults=True):
+class Task(Struct, frozen=True, omit_defaults=True, gc=False):
     """A thread of a rank, or of one of its descendants."""
 
     pid: int
@@ -108,7 +122,7 @@ class Raised(Struct, frozen=True):
     frames: Stack = ()
 
 
-class Inspection(Struct, frozen=True, omit_defaults=True):
+class Inspection(Struct, frozen=True, omit_defaults=True, gc=False):
     """A close look at a rank. It holds for as long as the rank's `changes` stay the same."""
 
     pid: int
@@ -130,6 +144,9 @@ class Inspection(Struct, frozen=True, omit_defaults=True):
     groups_made: int = 0
     handling: Raised | None = None
     unseen: tuple[Text, ...] = ()
+
+    def stacks_alone(self) -> "Inspection":
+        return Inspection(self.pid, self.changes, self.tasks, self.trainer, unseen=self.unseen)
 
 
 class Activity(Struct, frozen=True, array_like=True, gc=False):
@@ -207,7 +224,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     """Whether the launcher says so, or the rank has no launcher that could have ended it."""
 
 
-class Process(Struct, frozen=True, omit_defaults=True):
+class Process(Struct, frozen=True, omit_defaults=True, gc=False):
     pid: int
     rank: RankNumber
     world_size: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
@@ -215,6 +232,10 @@ class Process(Struct, frozen=True, omit_defaults=True):
     groups: tuple[Text, ...] = ()
     recorded: tuple[Text, ...] = ()
     """The groups whose ops a Flight Recorder keeps."""
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "groups", tuple(map(one_copy, self.groups)))
+        force_setattr(self, "recorded", tuple(map(one_copy, self.recorded)))
 
 
 class Line(Struct, frozen=True, array_like=True):

@@ -19,12 +19,10 @@ from rankwatch.server.access import Gate
 from rankwatch.server.alerts.courier import Courier
 from rankwatch.server.api import incidents, jobs, problems, service
 from rankwatch.server.config import Config
-from rankwatch.server.ingest import ingest
 from rankwatch.server.monitor import ElsewhereError, Monitor
 from rankwatch.server.pages import login, rendering, views
 from rankwatch.server.services import Services
 from rankwatch.server.storage.database import Database
-from rankwatch.wire import messages
 
 LAST_ALERTS_SECONDS = 3.0
 
@@ -66,12 +64,8 @@ def create_app(config: Config, engine: Engine) -> FastAPI:
         # It would export URLs, and a login link is one.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.config, app.state.monitor, app.state.gate = (
-        config,
-        monitor,
-        Gate(config.token, database),
-    )
-    app.add_api_websocket_route(messages.PATH, ingest)
+    app.state.config, app.state.monitor = config, monitor
+    app.state.gate = Gate(config.token, database)
     for router in jobs.router, incidents.router, service.router:
         app.include_router(router, responses=problems.RESPONSES)
     for router in login.router, views.router:

@@ -13,13 +13,13 @@ from rankwatch.server.live_job import LiveJob
 from rankwatch.server.monitor import ElsewhereError, Monitor
 from rankwatch.server.outline import RankDetail, rank_detail
 from rankwatch.server.peers import HOP_HEADER
+from rankwatch.server.rank_table import RankTable
 from rankwatch.server.records import (
     Dump,
     Incident,
     Job,
     Node,
     Page,
-    Rank,
     SavedIncident,
     Token,
     utc_now,
@@ -109,7 +109,7 @@ class Desk:
             raise ElsewhereError(url)
         return None
 
-    async def ranks(self, job: Job, attempt: int | None = None) -> list[Rank]:
+    async def ranks(self, job: Job, attempt: int | None = None) -> RankTable:
         if attempt in (None, job.attempt) and (live := await self.live(job.id)):
             return await live.ranks()
         return await self.run(jobs.ranks, job.id, attempt or job.attempt)

@@ -12,6 +12,7 @@ from rankwatch.diagnosis.situation import UNHEARD_SECONDS
 from rankwatch.diagnosis.snapshot import Snapshot
 from rankwatch.diagnosis.verdict import WARNINGS, Assessment, Verdict
 from rankwatch.server import records
+from rankwatch.server.rank_table import RankTable, Row
 from rankwatch.server.records import Dump, Gap, Incident, RankState, new_id, utc_now
 from rankwatch.wire.observations import Inspection, Stack, Task, Wait
 
@@ -75,46 +76,39 @@ def _state(rank: snapshot.Rank, waits: bool, now: float) -> RankState:
 
 def ranks_of(
     seen: Snapshot, assessment: Assessment, culprits: Collection[int], now: float
-) -> list[records.Rank]:
+) -> RankTable:
     names = {key: group.name for key, group in seen.groups.items()}
     waits, rows = assessment.waits, []
     for number in sorted(seen.ranks):
-        rank = seen.ranks[number]
-        process, pulse = rank.process, rank.pulse
-        counters = [
-            records.Counter(group, names.get(group, group), seq)
-            for group, seq in zip(process.groups, pulse.counters, strict=False)
-        ]
-        op = waits.get(number) or _last_op(rank, counters, names)
+        rank, op = seen.ranks[number], waits.get(number, "")
+        node, pulse, groups = rank.node, rank.pulse, rank.process.groups
+        counted = len(groups) == len(pulse.counters)  # A new group is listed before it is counted.
         rows.append(
-            records.Rank(
+            Row(
                 number,
-                rank.node.name,
-                process.pid,
-                _state(rank, number in waits, now),
+                node.name,
+                pulse.pid,
+                _state(rank, bool(op), now),
                 number in culprits,
-                op,
-                round(pulse.still_seconds, 1),
+                op or (_last_op(rank, names) if rank.ending or rank.inspection else ""),
+                pulse.still_seconds,
                 pulse.cpu,
                 pulse.bytes_per_second,
-                gpu.name if rank.node.hardware.gpus and (gpu := gpu_of(rank)) else "",
-                counters,
+                gpu.name if node.hardware.gpus and (gpu := gpu_of(rank)) else "",
+                groups if counted else (),
+                pulse.counters if counted else (),
             )
         )
-    return rows
+    return RankTable(rows, names)
 
 
-def _last_op(rank: snapshot.Rank, counters: list[records.Counter], names: Mapping[str, str]) -> str:
+def _last_op(rank: snapshot.Rank, names: Mapping[str, str]) -> str:
     """An op's name is known only in a standstill, because an advancing rank is not asked."""
     if rank.ending:
         return how(rank.ending)
-    if rank.inspection and rank.inspection.finished:
-        op = min(rank.inspection.finished, key=lambda op: op.age_seconds)
-        return f"after {op.name} #{op.seq} of group {names.get(op.group, op.group)}"
-    if not counters:
-        return ""
-    busiest = counters[0] if len(counters) == 1 else max(counters, key=lambda counter: counter.seq)
-    return f"#{busiest.seq} of group {busiest.name}"
+    finished = rank.inspection.finished if rank.inspection else ()
+    op = min(finished, key=lambda op: op.age_seconds, default=None)
+    return f"after {op.name} #{op.seq} of group {names.get(op.group, op.group)}" if op else ""
 
 
 def nodes_of(seen: Snapshot) -> list[records.Node]:
@@ -126,39 +120,43 @@ def nodes_of(seen: Snapshot) -> list[records.Node]:
     ]
 
 
-def _task_name(task: Task, inspection: Inspection) -> str:
-    pid = inspection.pid
-    if task.tid == (inspection.trainer or pid):
-        return "main thread"
-    if is_loader_worker(task):
-        return "DataLoader worker"
-    return f"thread {task.name}" if task.pid == pid else f"child {task.name}"
+def _task_name(task: Task, role: str) -> str:
+    if role == "main thread":
+        return role
+    return "DataLoader worker" if is_loader_worker(task) else f"{role} {task.name}"
 
 
 def dump_of(
     job_id: str, seen: Snapshot, asked: Collection[int], answers: Mapping[int, Inspection]
 ) -> Dump:
     """Ranks with the same stack share one entry."""
-    alike: dict[tuple[str, Wait, bool, Stack], list[int]] = defaultdict(list)
+    # The wire makes equal stacks one object, whose identity is much quicker to compare.
+    copies: dict[object, tuple[Task, str, list[int]]] = {}
+    alike: dict[tuple[str, Wait, bool, Stack], set[int]] = defaultdict(set)
     gaps: dict[str, list[int]] = defaultdict(list)
-    answered = 0
     for number in sorted(asked):
-        rank, inspection = seen.ranks.get(number), answers.get(number)
-        tasks = [task for task in inspection.tasks if task.frames] if inspection else []
-        if rank and rank.ending and rank.ending.frames and not tasks:
-            alike["main thread", Wait(""), False, rank.ending.frames].append(number)
-        elif inspection and tasks:
-            for key in {(_task_name(t, inspection), t.wait, t.holds_gil, t.frames) for t in tasks}:
-                alike[key].append(number)
+        inspection, has_stack = answers.get(number), False
+        for task in inspection.tasks if inspection else ():
+            if inspection and task.frames:
+                role = "thread" if task.pid == inspection.pid else "child"
+                role = "main thread" if task.tid == (inspection.trainer or inspection.pid) else role
+                key = id(task.frames), role, task.name, task.wait, task.holds_gil
+                (copies.get(key) or copies.setdefault(key, (task, role, [])))[2].append(number)
+                has_stack = True
+        if has_stack:
+            continue
+        rank = seen.ranks.get(number)
+        if rank and rank.ending and rank.ending.frames:
+            alike["main thread", Wait(""), False, rank.ending.frames].add(number)
         else:
             reason = "it has ended" if rank and rank.ending else "it did not answer"
             reason = inspection.unseen[0] if inspection and inspection.unseen else reason
             gaps[reason if rank else "no agent reports it"].append(number)
-            continue
-        answered += 1
+    for task, role, numbers in copies.values():
+        alike[_task_name(task, role), task.wait, task.holds_gil, task.frames].update(numbers)
     stacks = [
         records.Stack(
-            ranks,
+            sorted(ranks),
             name,
             wait_text(Task(0, 0, name, wait=wait)),
             holds_gil,
@@ -179,7 +177,7 @@ def dump_of(
         job_id,
         utc_now(),
         len(asked),
-        answered,
+        len(asked) - sum(map(len, gaps.values())),
         stacks,
         [Gap(r, why) for why, r in gaps.items()],
     )

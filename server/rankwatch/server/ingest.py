@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable
 
-from fastapi import WebSocket, WebSocketDisconnect
+from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 from sqlalchemy.exc import DBAPIError
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rankwatch.server.access import Gate
 from rankwatch.server.live_job import LiveJob
@@ -24,7 +26,42 @@ MAX_REASON_BYTES = 120
 POLICY, TRY_LATER = 1008, 1013
 
 
-async def ingest(socket: WebSocket) -> None:
+def beside(app: FastAPI) -> ASGIApp:
+    """Agents go past the app's middleware, which each of their messages would have to climb."""
+
+    def choose(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if scope["type"] == "websocket" and scope["path"] == messages.PATH:
+            return _ingest(WebSocket({**scope, "app": app}, receive, send))
+        return app(scope, receive, send)
+
+    return choose
+
+
+class _Speaker:
+    """Sends orders in turn. It has a task only while there are some, since most agents get none."""
+
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket = socket
+        self._orders: list[Downward | None] = []
+        self.task: asyncio.Task[None] | None = None
+
+    def send(self, order: Downward | None) -> None:
+        """None hangs up."""
+        if len(self._orders) < MAX_QUEUED_ORDERS:
+            self._orders.append(order)
+            self.task = self.task or asyncio.create_task(self._speak())
+
+    async def _speak(self) -> None:
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+            while self._orders:
+                if (order := self._orders.pop(0)) is None:
+                    return await self._socket.close()
+                await self._socket.send_bytes(messages.encode(order))
+            self.task = None
+        return None
+
+
+async def _ingest(socket: WebSocket) -> None:
     monitor: Monitor = socket.app.state.monitor
     monitor.connections += 1
     try:
@@ -73,15 +110,9 @@ async def _converse(socket: WebSocket, monitor: Monitor, gate: Gate) -> None:
         live, agent = await monitor.admit(hello, token.id)
     except ElsewhereError as elsewhere:
         return await relay(socket, elsewhere.url, greeting)
-    orders: asyncio.Queue[Downward | None] = asyncio.Queue(MAX_QUEUED_ORDERS)
-
-    def send(order: Downward | None) -> None:
-        with contextlib.suppress(asyncio.QueueFull):
-            orders.put_nowait(order)
-
-    agent.send = send
+    speaker = _Speaker(socket)
+    agent.send = send = speaker.send
     send(Welcome(live.job.id))
-    speaker = asyncio.create_task(_speak(socket, orders))
     live.hang_ups.add(send)
     try:
         await _listen(socket, live, agent, gate, monitor)
@@ -89,20 +120,15 @@ async def _converse(socket: WebSocket, monitor: Monitor, gate: Gate) -> None:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(live.closed.wait(), 1.5)
         send(None)
-        await asyncio.wait([speaker], timeout=1)
+        if speaker.task:
+            await asyncio.wait([speaker.task], timeout=1)
     finally:
-        speaker.cancel()
+        if speaker.task:
+            speaker.task.cancel()
         live.hang_ups.discard(send)
         if agent.send is send:
             agent.send = None
     return None
-
-
-async def _speak(socket: WebSocket, orders: asyncio.Queue[Downward | None]) -> None:
-    with contextlib.suppress(WebSocketDisconnect, RuntimeError):
-        while (order := await orders.get()) is not None:
-            await socket.send_bytes(messages.encode(order))
-        await socket.close()
 
 
 async def _listen(

@@ -20,6 +20,7 @@ from rankwatch.server import findings, records
 from rankwatch.server.crew import Crew
 from rankwatch.server.docket import Docket
 from rankwatch.server.picture import Agent, Picture
+from rankwatch.server.rank_table import RankTable
 from rankwatch.server.records import JOB_ENDED, JOB_LOST, Dump, Incident, Job, utc_now
 from rankwatch.server.services import Services
 from rankwatch.server.storage import dumps, history, jobs
@@ -29,6 +30,8 @@ from rankwatch.wire.messages import Report
 Result = TypeVar("Result")
 
 QUIET_SECONDS, TENSE_SECONDS, MIN_REST_SECONDS = 2.0, 0.2, 0.05
+# Any trouble is news from an agent, so a large job that sends none can be left alone for longer.
+LARGE_QUIET_SECONDS = 3.5
 # The rest after a diagnosis, in multiples of its cost: before a verdict, and once it is out.
 URGENT_REST, SETTLED_REST, MAX_REST_SECONDS = 1, 12, 1.5
 WEIGH_SECONDS = 5.0
@@ -67,7 +70,7 @@ class LiveJob:
         self._services = services
         self._blind_until = now if is_new else now + REJOIN_SECONDS
         self._stirred = asyncio.Event()
-        self._rows: list[records.Rank] = []
+        self._rows = RankTable([], {})
         self._rows_at = self._seen_at = self._weighed_at = float("-inf")
         self._new_rows: asyncio.Task[None] | None = None
         self._saved_at = now
@@ -126,22 +129,21 @@ class LiveJob:
 
     async def _next_turn(self) -> float:
         """Wait for news, or for as long as the job can be left alone."""
-        asleep_at, job = time.monotonic(), self.job
-        tense = (
-            job.state == "waiting"
-            or self.docket.casebook.is_unsettled
-            or asleep_at < self._blind_until
-        )
-        patience = (
-            TENSE_SECONDS
-            if tense
-            else QUIET_SECONDS / (1 + 3 * (job.ranks_reporting < job.world_size))
-        )
+        job, patience = self.job, LARGE_QUIET_SECONDS if self._is_large else QUIET_SECONDS
+        unsettled = self.docket.casebook.is_unsettled or time.monotonic() < self._blind_until
+        if unsettled or job.state == "waiting":
+            patience = TENSE_SECONDS
+        elif job.ranks_reporting < job.world_size:
+            patience = QUIET_SECONDS / 4
         timer = asyncio.get_running_loop().call_later(patience, self._stirred.set)
         await self._stirred.wait()
         timer.cancel()
         self._stirred.clear()
         return time.monotonic()
+
+    @property
+    def _is_large(self) -> bool:
+        return len(self.picture.agents) >= LARGE_FROM_AGENTS
 
     def _has_whole_ending(self) -> bool:
         return self.picture.is_over and len(self.picture.snapshot().ranks) >= self.job.world_size
@@ -153,11 +155,7 @@ class LiveJob:
 
     async def _compute(self, work: Callable[[], Result]) -> Result:
         """A large job's work goes to a thread, so that it holds up no other job."""
-        return (
-            await asyncio.to_thread(work)
-            if len(self.picture.agents) >= LARGE_FROM_AGENTS
-            else work()
-        )
+        return await asyncio.to_thread(work) if self._is_large else work()
 
     async def _look(self, now: float) -> None:
         services, attempt = self._services, self.picture.attempt
@@ -192,7 +190,7 @@ class LiveJob:
         job, before = self.job, (self.job.state, self.job.incident_id, self.job.world_size)
         if self.docket.review(assessment, seen, now):
             self._members_changed, self._rows_at = True, float("-inf")
-            if len(self.picture.agents) >= LARGE_FROM_AGENTS:  # People are about to look.
+            if self._is_large:  # People are about to look.
                 self._new_rows = asyncio.create_task(self._renew_rows())
         job.state, job.note, incident = assessment.state, assessment.note, self._current_incident()
         if incident and incident.severity == "critical" and job.state not in ("suspended", "lost"):
@@ -223,16 +221,16 @@ class LiveJob:
         await self._services.database.run(dumps.save, dump, is_evidence=False)
         return dump
 
-    def _row_maker(self) -> Callable[[], list[records.Rank]]:
+    def _row_maker(self) -> Callable[[], RankTable]:
         incident = self._current_incident()
         culprits = set(incident.culprits if incident else ())
         return functools.partial(
             findings.ranks_of, self.seen, self.assessment, culprits, self._seen_at
         )
 
-    async def ranks(self) -> list[records.Rank]:
+    async def ranks(self) -> RankTable:
         """A large job's rows are renewed in the background, while the last are still served."""
-        if len(self.picture.agents) < LARGE_FROM_AGENTS:
+        if not self._is_large:
             return self._row_maker()()
         age = time.monotonic() - self._rows_at
         if age > ROWS_FRESH_SECONDS and (self._new_rows is None or self._new_rows.done()):
@@ -290,12 +288,8 @@ class LiveJob:
             state = "finished" if job.exit_code == 0 else "lost"
         elif ordered and not faulted and not docket.aborted:
             state = "cancelled"
-        job.state, job.ended_at, job.updated_at, job.ranks_reporting = (
-            state,
-            utc_now(),
-            utc_now(),
-            0,
-        )
+        job.state, job.ranks_reporting = state, 0
+        job.ended_at = job.updated_at = utc_now()
         job.note = docket.incident.summary if docket.incident and state != "finished" else ""
         if state == "finished" and not ordered:
             docket.learn(docket.casebook.pauses)

@@ -1,8 +1,6 @@
 """A live job as its agents have reported it. The clock is passed in."""
 
-import functools
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -12,7 +10,6 @@ from rankwatch.diagnosis.snapshot import Node, Pause, Rank, Snapshot
 from rankwatch.wire.messages import Downward, Exit, Hello, Report, Roster
 from rankwatch.wire.observations import (
     Ending,
-    Frame,
     Group,
     Hardware,
     Inspection,
@@ -22,24 +19,18 @@ from rankwatch.wire.observations import (
     Process,
     Pulse,
     Startup,
+    one_copy,
 )
-
-_Shared = TypeVar("_Shared", Frame, Pace)
-
-
-@functools.lru_cache(maxsize=16384)
-def _one_copy(value: _Shared) -> _Shared:
-    return value
 
 
 def _with_pace(paces: tuple[Pace, ...], pace: Pace) -> tuple[Pace, ...]:
     """Paces are most of a large job's memory, so only the latest keep their lines."""
     kept = [
         *paces[1 - WINDOWS[-1] :],
-        replace(pace, lines=tuple((_one_copy(f), n) for f, n in pace.lines)),
+        replace(pace, lines=tuple((one_copy(f), n) for f, n in pace.lines)),
     ]
     if len(kept) > PROFILED_BLOCKS:
-        kept[-PROFILED_BLOCKS - 1] = _one_copy(replace(kept[-PROFILED_BLOCKS - 1], lines=()))
+        kept[-PROFILED_BLOCKS - 1] = one_copy(replace(kept[-PROFILED_BLOCKS - 1], lines=()))
     return tuple(kept)
 
 
@@ -77,7 +68,7 @@ class Agent:
         if report.output is not None:
             self.output, self.output_at = report.output, now
         for inspection in report.inspections:
-            if inspection.pid in self.processes and inspection.changes >= 0:
+            if inspection.pid in self.processes:
                 self.inspections[inspection.pid] = inspection, now
         for pid, ending in report.endings:
             if pid in self.processes:

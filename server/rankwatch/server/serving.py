@@ -11,6 +11,7 @@ from pathlib import Path
 import uvicorn
 from sqlalchemy import Engine
 
+from rankwatch.server import ingest
 from rankwatch.server.app import create_app
 from rankwatch.server.config import Config
 from rankwatch.wire.messages import MAX_MESSAGE_BYTES
@@ -28,7 +29,8 @@ def serve(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each agent takes one.
     app = create_app(config, engine)
     settings = uvicorn.Config(
-        app,
+        ingest.beside(app),
+        interface="asgi3",
         log_config=None,
         access_log=False,  # A login link is in its URL.
         server_header=False,

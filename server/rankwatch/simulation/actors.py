@@ -129,7 +129,7 @@ class SimulatedRank:
         )
 
     def inspect(self, now: float) -> Inspection:
-        self.inspected, trouble = self._changes, self.trouble(now)
+        trouble = self.trouble(now)
         pending, call, names = tuple(map(self._op, self._pending)), None, ("model",)
         wait, stack = Wait(""), _stack(30)
         if self._timeline.fault.name == "never_joins":
@@ -198,7 +198,8 @@ class SimulatedNode:
                 rank.inspected = -1
 
     def dump(self, dump_id: str, pids: Collection[int], now: float) -> Dump:
-        return Dump(dump_id, tuple(rank.inspect(now) for rank in self.ranks if rank.pid in pids))
+        asked = (rank for rank in self.ranks if rank.pid in pids)
+        return Dump(dump_id, tuple(rank.inspect(now).stacks_alone() for rank in asked))
 
     def report(self, now: float, dumps: tuple[Dump, ...] = ()) -> Report | None:
         """None once the node has died."""
@@ -214,11 +215,11 @@ class SimulatedNode:
             self.introduced, self._ended = True, set()
         pulses = tuple(rank.pulse(now) for rank in self.ranks)
         self.stalled = any(pulse.standstill for pulse in pulses)
-        inspections = tuple(
-            rank.inspect(now)
-            for rank, pulse in zip(self.ranks, pulses, strict=True)
-            if pulse.standstill and (roster or rank.inspected != pulse.changes)
-        )
+        inspections = []
+        for rank, pulse in zip(self.ranks, pulses, strict=True):
+            if pulse.standstill and (roster or rank.inspected != pulse.changes):
+                rank.inspected = pulse.changes
+                inspections.append(rank.inspect(now))
         endings = tuple(
             (r.pid, e) for r in self.ranks if r.pid not in self._ended and (e := r.ending(now))
         )
@@ -227,7 +228,7 @@ class SimulatedNode:
         return Report(
             pulses,
             roster=roster,
-            inspections=inspections,
+            inspections=tuple(inspections),
             endings=endings,
             paces=paces,
             dumps=dumps,

@@ -1,6 +1,5 @@
 """/api/v1/jobs"""
 
-from bisect import bisect_left
 from dataclasses import dataclass
 from datetime import UTC
 from itertools import islice
@@ -68,11 +67,10 @@ async def list_ranks(
     node: Words = None,
     attempt: Annotated[int | None, Query(ge=1, le=10**9)] = None,
 ) -> object:
-    ranks = await desk.ranks(await desk.job(job_id), attempt)
-    later = islice(ranks, bisect_left(ranks, first, key=lambda rank: rank.rank), None)
-    found = list(
-        islice((r for r in later if state in (None, r.state) and node in (None, r.node)), limit + 1)
-    )
+    table = await desk.ranks(await desk.job(job_id), attempt)
+    later = islice(table.rows, table.position(first), None)
+    wanted = (row for row in later if state in (None, row.state) and node in (None, row.node))
+    found = list(map(table.record, islice(wanted, limit + 1)))
     return answer(Page(found[:limit], str(found[limit].rank) if found[limit:] else None))
 
 

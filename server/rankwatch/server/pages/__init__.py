@@ -1,1 +1,1 @@
-"""The dashboard: routes gather, `figures` lay out, and templates only show."""
+"""The dashboard: views gather, the other modules lay out, and templates only show."""

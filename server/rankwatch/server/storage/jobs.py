@@ -5,7 +5,8 @@ from datetime import datetime
 
 from sqlalchemy import Connection, bindparam, delete, or_, select
 
-from rankwatch.server.records import Attempt, Job, Node, Page, Rank
+from rankwatch.server.rank_table import RankTable
+from rankwatch.server.records import Attempt, Job, Node, Page
 from rankwatch.server.storage import schema
 from rankwatch.server.storage.rows import columns_of, newest_first, pack, unpack, upsert
 from rankwatch.server.storage.schema import jobs
@@ -76,7 +77,7 @@ def attempts(connection: Connection, job_id: str) -> list[Attempt]:
 
 
 def save_members(
-    connection: Connection, job_id: str, attempt: int, nodes: list[Node], ranks: list[Rank]
+    connection: Connection, job_id: str, attempt: int, nodes: list[Node], ranks: RankTable
 ) -> None:
     upsert(
         connection,
@@ -86,17 +87,18 @@ def save_members(
             for n in nodes
         ),
     )
-    if not ranks:
+    if not ranks.rows:
         return
     table = schema.ranks
     connection.execute(delete(table).where(table.c.job_id == job_id, table.c.attempt == attempt))
-    for start in range(0, len(ranks), RANKS_PER_ROW):
-        some = ranks[start : start + RANKS_PER_ROW]
+    for start in range(0, len(ranks.rows), RANKS_PER_ROW):
+        some = ranks.rows[start : start + RANKS_PER_ROW]
+        names = {group: ranks.name_of(group) for group in {g for r in some for g in r.groups}}
         row = {
             "job_id": job_id,
             "attempt": attempt,
             "first_rank": some[0].rank,
-            "packed": pack(some),
+            "packed": pack(RankTable(some, names)),
         }
         connection.execute(table.insert(), row)
 
@@ -107,8 +109,12 @@ def nodes(connection: Connection, job_id: str) -> list[Node]:
     return [Node(*row) for row in connection.execute(query.order_by(table.c.name))]
 
 
-def ranks(connection: Connection, job_id: str, attempt: int) -> list[Rank]:
+def ranks(connection: Connection, job_id: str, attempt: int) -> RankTable:
     table = schema.ranks
     query = select(table.c.packed).where(table.c.job_id == job_id, table.c.attempt == attempt)
     rows = connection.scalars(query.order_by(table.c.first_rank))
-    return [rank for packed in rows for rank in unpack(packed, list[Rank])]
+    parts = [unpack(packed, RankTable) for packed in rows]
+    return RankTable(
+        [row for part in parts for row in part.rows],
+        {group: name for part in parts for group, name in part.group_names.items()},
+    )
