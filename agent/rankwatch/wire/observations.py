@@ -39,7 +39,7 @@ def _check_members(runs: Runs) -> None:
         raise ValueError(f"a group's members are ranks from 0 to {MAX_RANKS - 1}")
 
 
-class Frame(Struct, frozen=True, array_like=True, gc=False):
+class Frame(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
     file: Text
     line: int
     function: Text

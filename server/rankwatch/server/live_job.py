@@ -33,7 +33,7 @@ QUIET_SECONDS, TENSE_SECONDS, MIN_REST_SECONDS = 2.0, 0.2, 0.05
 # Any trouble is news from an agent, so a large job that sends none can be left alone for longer.
 LARGE_QUIET_SECONDS = 3.5
 # The rest after a diagnosis, in multiples of its cost: before a verdict, and once it is out.
-URGENT_REST, SETTLED_REST, MAX_REST_SECONDS = 1, 12, 1.5
+URGENT_REST, SETTLED_REST, MAX_REST_SECONDS = 1, 20, 3.0
 WEIGH_SECONDS = 5.0
 LARGE_FROM_AGENTS = 32
 ROWS_FRESH_SECONDS, ROWS_USABLE_SECONDS = 2.0, 8.0

@@ -47,9 +47,10 @@ def serve(
     server = uvicorn.Server(settings)
     if config.leave_when_idle:
         app.state.monitor.on_idle = lambda: setattr(server, "should_exit", True)
-    # A full collection stops the loop, and most of what is alive now stays alive.
+    # A collection stops the loop. What is alive now stays alive, and one diagnosis of a large job
+    # makes, and then frees, some 70,000 objects.
     gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
+    gc.set_threshold(200_000, 20, 100)
     sys.setswitchinterval(0.0005)  # A large job is diagnosed in a thread, which must yield often.
     ready()
     server.run([listener])

@@ -1,5 +1,6 @@
 """The agents of a synthetic job: each samples its ranks' timelines, and reports as a real one."""
 
+import functools
 import math
 import random
 from collections import deque
@@ -30,9 +31,11 @@ _TORCH = "/venv/lib/python3.12/site-packages/torch"
 _OUTER = (Frame("/train/train.py", 120, "main"), Frame("/train/train.py", 200, "<module>"))
 _LAYERS = tuple(Frame(f"{_TORCH}/nn/modules/module.py", 1770 + n, "_call_impl") for n in range(12))
 _WORKING = {"spins", "checkpoint", "graph_replay"}
+_NO_WAIT = Wait("")
 _MUTE = {"gil", "stopped"}
 
 
+@functools.cache
 def _stack(line: int, *inner: Frame) -> Stack:
     return (*inner, Frame("/train/train.py", line, "train_step"), *_LAYERS, *_OUTER)
 
@@ -128,32 +131,34 @@ class SimulatedRank:
             order=order,
         )
 
-    def inspect(self, now: float) -> Inspection:
-        trouble = self.trouble(now)
-        pending, call, names = tuple(map(self._op, self._pending)), None, ("model",)
-        wait, stack = Wait(""), _stack(30)
+    def _stance(self, now: float) -> tuple[Task, Op | None, tuple[str, ...]]:
+        """Its main thread, the call that this is in, and the names on its line."""
+        trouble, call, names = self.trouble(now), None, ("model",)
+        wait, stack = _NO_WAIT, _stack(30)
         if self._timeline.fault.name == "never_joins":
             call, wait = Op("init_process_group"), Wait("socket", "10.0.0.1:29500")
         elif trouble in _WORKING:
             stack = _stack(110)
         elif trouble:
-            wait, stack = (
-                Wait("file", "/mnt/shards/00417.tar (mount /mnt/shards: nfs4 store:/shards)"),
-                _stack(25, Frame("/train/data.py", 88, "read_shard")),
-            )
-        elif pending and self._timeline.plan.backend == "gloo":
-            first = pending[0]
+            wait = Wait("file", "/mnt/shards/00417.tar (mount /mnt/shards: nfs4 store:/shards)")
+            stack = _stack(25, Frame("/train/data.py", 88, "read_shard"))
+        elif self._pending and self._timeline.plan.backend == "gloo":
+            first = self._op(self._pending[0])
             call, wait = Op(first.name, first.group, p2p=first.p2p, peer=first.peer), Wait("lock")
-            stack = _stack(
-                self._pending[0].step.line,
-                Frame(f"{_TORCH}/distributed/distributed_c10d.py", 3000, first.name),
-            )
-            pending = () if first.p2p else pending
-        elif pending:
+            inner = Frame(f"{_TORCH}/distributed/distributed_c10d.py", 3000, first.name)
+            stack = _stack(self._pending[0].step.line, inner)
+        elif self._pending:
             names, stack = ("item",), _stack(95)
-        main = Task(self.pid, self.pid, "MainThread", stack, wait, holds_gil=trouble == "gil")
-        if trouble in _MUTE:
-            return Inspection(self.pid, self._changes, (main,))
+        return Task(self.pid, self.pid, "MainThread", stack, wait, trouble == "gil"), call, names
+
+    def stacks(self, now: float) -> Inspection:
+        return Inspection(self.pid, self._changes, self._stance(now)[:1])
+
+    def inspect(self, now: float) -> Inspection:
+        if self.trouble(now) in _MUTE:
+            return self.stacks(now)
+        main, call, names = self._stance(now)
+        pending = () if call and call.p2p else tuple(map(self._op, self._pending))
         finished = tuple(map(self._op, self._finished.values()))
         return Inspection(self.pid, self._changes, (main,), 0, True, pending, finished, call, names)
 
@@ -199,7 +204,7 @@ class SimulatedNode:
 
     def dump(self, dump_id: str, pids: Collection[int], now: float) -> Dump:
         asked = (rank for rank in self.ranks if rank.pid in pids)
-        return Dump(dump_id, tuple(rank.inspect(now).stacks_alone() for rank in asked))
+        return Dump(dump_id, tuple(rank.stacks(now) for rank in asked))
 
     def report(self, now: float, dumps: tuple[Dump, ...] = ()) -> Report | None:
         """None once the node has died."""
