@@ -46,6 +46,19 @@ _RESOLUTIONS = {"finished": "the job finished", "lost": JOB_LOST}
 log = logging.getLogger(__name__)
 
 
+def _least_stillness(agents: list[Agent], now: float) -> float | None:
+    """Seconds since any rank advanced, to within one."""
+    least = None
+    for agent in agents:
+        for pulse in agent.pulses:
+            still = now - agent.heard_at + pulse.still_seconds
+            if pulse.counters and (least is None or still < least):
+                least = still
+        if least is not None and least < 1:
+            break
+    return least
+
+
 class LiveJob:
     def __init__(
         self,
@@ -202,11 +215,8 @@ class LiveJob:
         job.node_count = len({node.name for node in seen.nodes})
         heard = [agent for agent in self.picture.agents.values() if not agent.is_gone(now)]
         job.ranks_reporting = sum(len(agent.pulses) for agent in heard)
-        stillness = (
-            now - a.heard_at + p.still_seconds for a in heard for p in a.pulses if p.counters
-        )
         job.updated_at = utc_now()
-        if (still := min(stillness, default=None)) is not None:
+        if (still := _least_stillness(heard, now)) is not None:
             job.progress_at = job.updated_at - timedelta(seconds=min(max(0.0, still), 1e8))
         if before != (job.state, job.incident_id, job.world_size):
             self._save()
