@@ -158,14 +158,13 @@ def test_tls_works_directly_and_a_strangers_certificate_is_refused(rig):
 
 
 def test_secrets_in_argv_environment_and_output_never_reach_the_server(rig, receiver, name):
-    server, secrets = (
-        Server(rig, receiver=receiver),
-        ["argv-secret-1", "env-secret-22", "url-secret-333", "hf_" + "a1" * 17],
-    )
+    server = Server(rig, receiver=receiver)
+    secrets = ["argv-secret-1", "env-secret-22", "url-secret-333", "hf_" + "a1" * 17, "from-a-file"]
     env = {
         "WANDB_API_KEY": secrets[1],
         "NCCL_PROXY": f"http://u:{secrets[2]}@h",
         "UNLISTED": secrets[2],
+        "TO_LOAD": secrets[4],
         "TO_PRINT": " ".join(secrets[1::2]),
     }
     start_tasks(rig, server, name, f"hangs.py leaks --api-key {secrets[0]}", env=lambda _: env)

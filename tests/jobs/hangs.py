@@ -336,7 +336,8 @@ def crashes_once():
 
 def leaks():
     if join() == 1:
-        print("logged in with", os.environ["TO_PRINT"], flush=True)
+        os.environ["DOTENV_TOKEN"] = os.environ["TO_LOAD"]
+        print("logged in with", os.environ["TO_PRINT"], os.environ["DOTENV_TOKEN"], flush=True)
         raise PermissionError(f"{os.environ['NCCL_PROXY']} refuses")
     train()
 

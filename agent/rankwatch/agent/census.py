@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from rankwatch.agent import procfs
+from rankwatch.agent import procfs, redaction
 from rankwatch.agent.launch import launch_of, task_identity
 from rankwatch.agent.outsider import Outsider
 from rankwatch.agent.probe_link import Identity, ProbeLink
 from rankwatch.agent.rank import Rank
 from rankwatch.agent.survey import PROBE_SECONDS, has_torch
+from rankwatch.probe.secrets import secrets_in
 from rankwatch.wire.messages import Roster
 from rankwatch.wire.observations import Launch
 
@@ -123,6 +124,7 @@ class Census:
                 self._drop(rank)
         elif holder:
             self._drop(holder)
+        redaction.learn(secrets_in(procfs.environment(pid)))
         self.ranks[pid] = Rank(pid, identity, now, self._stall_after)
         self.version += 1
         return self.ranks[pid]

@@ -4,11 +4,13 @@ import contextlib
 import socket
 import time
 from collections import deque
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from rankwatch.agent import inside_stacks
+from rankwatch.agent import inside_stacks, redaction
+from rankwatch.probe import secrets
 from rankwatch.probe.line import ASK_RESCUE, MAX_UNSENT_BYTES, peer_pid
 from rankwatch.wire.observations import (
     Count,
@@ -25,6 +27,7 @@ from rankwatch.wire.observations import (
 
 # faulthandler writes at most 100 frames of each of 100 threads, and cuts each name at 500.
 MAX_DUMPED_LINES, MAX_DUMPED_BYTES = 10_500, 1100
+MAX_SECRETS_PER_PROBE = 64
 
 
 class Hello(Struct, tag="hello"):
@@ -82,6 +85,10 @@ class End(Struct, tag="end"):
     error: str = ""
 
 
+class Secrets(Struct, tag="secrets"):
+    values: list[Annotated[str, Meta(min_length=secrets.MIN_CHARS, max_length=secrets.MAX_CHARS)]]
+
+
 class Trouble(Struct, tag="trouble"):
     error: str
 
@@ -94,7 +101,7 @@ class WorkerStack(Struct, tag="stack"):
     frames: Stack
 
 
-Message = Armed | WorkerStack | Hello | Identity | Tick | Reading | End | Trouble
+Message = Armed | WorkerStack | Hello | Identity | Tick | Reading | End | Secrets | Trouble
 _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
@@ -132,6 +139,8 @@ class ProbeLink:
                     self.tid = tid
                     if inside_stacks.is_refused(self.pid):
                         self.ask(ASK_RESCUE)
+                case Secrets(values):
+                    redaction.learn(values[:MAX_SECRETS_PER_PROBE])
                 case Armed():
                     self.armed = True
                 case Identity():

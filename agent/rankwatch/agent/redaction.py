@@ -1,21 +1,19 @@
 """Removes secrets from text before it leaves the node."""
 
-import functools
 import os
 import re
+import threading
+from collections.abc import Iterable
+
+from rankwatch.probe.secrets import WORD, secrets_in
 
 MASK = "***"
-MIN_SECRET_CHARS = 8
-
-_SECRET_WORD = (
-    r"(?:token|secret|passw(?:or)?d|api[-_]?key|access[-_]?key|private[-_]?key|credentials?)"
-)
-_SECRET_NAME = re.compile(rf"{_SECRET_WORD}$|_KEY$|_PASS$|WEBHOOK|SECRET", re.I)
+MAX_SECRETS = 1024
 _AFTER_PREFIX = [
     re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)"),
     re.compile(r"(://)[^/\s:@]{16,}(?=@)"),
-    re.compile(rf"({_SECRET_WORD}['\"]?\s*[=:]\s*)(?:'[^']*'|\"[^\"]*\"|[^\s,&]+)", re.I),
-    re.compile(rf"(-(?:{_SECRET_WORD}|key)\s+|_{_SECRET_WORD}\s+)(?:'[^']*'|[^\s-]\S*)", re.I),
+    re.compile(rf"({WORD}['\"]?\s*[=:]\s*)(?:'[^']*'|\"[^\"]*\"|[^\s,&]+)", re.I),
+    re.compile(rf"(-(?:{WORD}|key)\s+|_{WORD}\s+)(?:'[^']*'|[^\s-]\S*)", re.I),
     re.compile(
         r"([-_]key=|[?&](?:sig|signature|x-amz-signature|x-goog-signature|key)=)[^\s&]+", re.I
     ),
@@ -29,14 +27,19 @@ _KNOWN_SHAPES = re.compile(
 )
 
 
-@functools.cache
-def _secrets_in_environment() -> list[str]:
-    values = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
-    return sorted((v for v in values if len(v) >= MIN_SECRET_CHARS), key=len, reverse=True)
+_secrets = secrets_in(os.environ)
+_learning = threading.Lock()
+
+
+def learn(secrets: Iterable[str]) -> None:
+    """A job may have secrets that we were not started with: a script's, or those of a .env file."""
+    global _secrets
+    with _learning:
+        _secrets = list(dict.fromkeys([*secrets, *_secrets]))[:MAX_SECRETS]
 
 
 def redact(text: str) -> str:
-    for secret in _secrets_in_environment():
+    for secret in sorted((each for each in _secrets if each in text), key=len, reverse=True):
         text = text.replace(secret, MASK)
     for pattern in _AFTER_PREFIX:
         text = pattern.sub(rf"\1{MASK}", text)

@@ -17,6 +17,7 @@ from . import calls, frames, groups, recorder, rescue
 from .ending import Ending, handled_error
 from .line import ASK_HISTORY, ASK_OPS, ASK_RESCUE, Line, peer_pid
 from .progress import Progress
+from .secrets import secrets_in
 
 MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.1, 0.25
 MAX_CPU_SHARE = 0.0017
@@ -83,6 +84,7 @@ class Reporter:
     def _end(self, ending: dict[str, Any]) -> None:
         if not self.ended:
             self.ended = True
+            self._tell_secrets()
             self.line.send("end", **ending)
 
     def _run(self) -> None:
@@ -185,7 +187,12 @@ class Reporter:
         identity["torch"] = self.torch.version.__version__
         if identity != self.identity and 0 <= identity["rank"] < identity["world_size"]:
             self.identity = identity
+            self._tell_secrets()
             self.line.send("identity", **identity)
+
+    def _tell_secrets(self) -> None:
+        """Before anything that may quote them. /proc does not show those that the script set."""
+        self.line.send("secrets", values=secrets_in(os.environ.copy()))
 
     def _tick(self, now: float) -> None:
         progress = self.progress
@@ -219,6 +226,7 @@ class Reporter:
         reading.update(changes=self.progress.changes, threads=frames.threads())
         if self.recorder and (ASK_OPS in asked or ASK_HISTORY in asked):
             reading["pending"], reading["finished"] = self.recorder.read(ASK_HISTORY in asked)
+        self._tell_secrets()
         self.line.send("reading", asked=asked.decode(), **reading)
 
 

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from rankwatch.agent.census import Census
 from rankwatch.agent.job_feed import JobFeed
 from rankwatch.agent.launch import default_name, job_key, launch_of, shared_key
-from rankwatch.agent.redaction import redact
+from rankwatch.agent.redaction import learn, redact
 from rankwatch.agent.reporting import Reporting
 from rankwatch.agent.supervisor import Job, warn
 from rankwatch.agent.uplink import Server, Uplink
 from rankwatch.agent.watcher import Watcher
 from rankwatch.cli import locating
+from rankwatch.probe.secrets import secrets_in
 from rankwatch.wire.messages import MAX_NAME_CHARS, Hello, Settings
 from rankwatch.wire.passes import job_link
 
@@ -45,6 +46,7 @@ def greeting(
     uid: int,
     settings: Settings,
 ) -> Hello:
+    learn(secrets_in(environment))
     agent = secrets.token_hex(8)
     key = job_key(job, launch_of(command, environment), environment, agent)
     return Hello(
