@@ -50,9 +50,7 @@ class OutputDigest:
             self._partial[stream] = _Seen(rest[:MAX_LINE_BYTES], now, 1, pid)
         if len(lines) > MAX_LINES_PER_FEED:
             early = lines[:-MAX_LINES_PER_FEED]
-            lines = [line for line in dict.fromkeys(early) if _is_alarming(line)] + lines[
-                len(early) :
-            ]
+            lines[: len(early)] = filter(_is_alarming, dict.fromkeys(early))
         for line in lines:
             self._add(_ESCAPES.sub(b"", line[:MAX_LINE_BYTES]).strip(), now, pid)
         self.version += 1

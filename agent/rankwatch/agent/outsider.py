@@ -56,10 +56,8 @@ class Outsider:
         if changed:
             self.reading = None
         elif self.reading is None or moved:
-            names, op = (
-                _names_on_line(self.pid, stack),
-                None if call is None else self._op(stack, call),
-            )
+            names = _names_on_line(self.pid, stack)
+            op = None if call is None else self._op(stack, call)
             self.reading = Reading(ASK_OPS.decode(), changes, [], op, names, names, 0, "", 0, None)
         self.tick = Tick(
             now,
@@ -77,10 +75,8 @@ class Outsider:
         if call == "init_process_group":
             self.identity = Identity(rank, size, "joining", self.identity.master)
         elif call or self.identity.phase != "starting" or _has_backend_threads(self.pid):
-            backend, timeout = (
-                ("nccl", DEFAULT_TIMEOUT_SECONDS) if on_gpu else ("gloo", GLOO_TIMEOUT_SECONDS)
-            )
-            group = Group(GROUP, GROUP, backend, ((0, size, 1),), timeout)
+            timeout = DEFAULT_TIMEOUT_SECONDS if on_gpu else GLOO_TIMEOUT_SECONDS
+            group = Group(GROUP, GROUP, "nccl" if on_gpu else "gloo", ((0, size, 1),), timeout)
             self.identity = Identity(rank, size, "joined", self.identity.master, groups=(group,))
 
     def _op(self, stack: Stack, index: int) -> Op:
@@ -93,17 +89,13 @@ class Outsider:
         if name in P2P_CALLS:
             peer = own.get("src" if name.endswith("recv") else "dst", "")
             return Op(name[-4:], GROUP, p2p=True, peer=int(peer) if peer.isdecimal() else None)
-        # A call replaces `group=None` by the default group, but its wrapper still has what was
-        # passed.
+        # A call replaces `group=None` by the default group, but its wrapper has what was passed.
         passed = wrapper.get("args", "...") + wrapper.get("kwargs", "...")
         is_default = own.get("group") == "None" or not ("ProcessGroup" in passed or "..." in passed)
         return Op(name, GROUP if is_default else "")
 
     def _arguments(self, index: int) -> list[dict[str, str]]:
-        """The locals of a frame and of its caller.
-
-        Of them, only a peer's number leaves the node.
-        """
+        """The locals of a frame and of its caller. Only a peer's number leaves the node."""
         with contextlib.suppress(spy.SpyError):
             main = spy.trainer(self.pid, spy.dump(self.pid, with_locals=True))
             if main and len(frames := main.frames[index : index + 2]) == 2:

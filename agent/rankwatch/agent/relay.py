@@ -81,9 +81,8 @@ class Stream:
             os.write(self._copy_inlet, data)
         if not data or not self._write(memoryview(data)):
             self._open = False
-            os.close(
-                self.source
-            )  # If our reader has left, the job now learns so, as it would have.
+            # If our reader has left, the job now learns so, as it would have.
+            os.close(self.source)
             self._on_close(self.source)
             return 0
         return len(data)

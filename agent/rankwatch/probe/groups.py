@@ -28,6 +28,10 @@ def group_id(name: str, backend: str, ranks: Sequence[int]) -> str:
     return f"{name}/{backend}/{zlib.crc32(repr(runs_of(ranks)).encode()):x}"
 
 
+def label_of(name: str, description: str) -> str:
+    return name[:8] if description in ("", "undefined") else description
+
+
 class Group:
     """One back end of one process group. A mixed group counts its CPU and GPU ops apart."""
 
@@ -35,8 +39,7 @@ class Group:
         self.handle = weakref.ref(handle)  # A strong one keeps a destroyed group's threads alive.
         self.name, self.ranks, self.backend, self.device = name, ranks, backend, device
         self.id = group_id(name, backend, ranks)
-        description = getattr(handle, "group_desc", "undefined")
-        self.label = name[:8] if description in ("", "undefined") else description
+        self.label = label_of(name, getattr(handle, "group_desc", ""))
 
     def _backend(self) -> Any:
         handle: Any = self.handle()

@@ -53,27 +53,16 @@ def command(
         raise click.ClickException(f"cannot set up the probe's folder: {error}") from None
 
     def connect(root: int, master: str, wake: Callable[[], None]) -> Uplink:
-        arguments, environment, uid = (
-            procfs.arguments(root),
-            procfs.environment(root),
-            procfs.owner(root),
-        )
-        name = environment.get("RANKWATCH_JOB", "")
-        hello = greeting(
-            arguments or ["job"],
-            environment,
-            name if name.isprintable() else None,
-            node,
-            uid,
-            settings,
-        )
+        arguments, environment = procfs.arguments(root) or ["job"], procfs.environment(root)
+        uid, name = procfs.owner(root), environment.get("RANKWATCH_JOB", "")
+        job = name if name.isprintable() else None
+        hello = greeting(arguments, environment, job, node, uid, settings)
         key = hello.job_key
         if key.startswith("agent ") and master.strip(":") and not launch_of(arguments, environment):
             key = shared_key(master, environment)
         if " 127." in key or " localhost:" in key:
             key += f" {hello.node}"
-        # All users' jobs come under this agent's one token, and must not be able to join each
-        # other.
+        # All users' jobs come under this agent's one token, and must not join each other.
         hello = replace(hello, job_key=f"{uid} {key}"[:1000], sees_signals=False)
         logging.info("watching %s (pid %d) of %s", hello.job, root, hello.owner)
         return Uplink(

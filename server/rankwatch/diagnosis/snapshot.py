@@ -80,8 +80,7 @@ class Snapshot(Struct, frozen=True):
     resumed_at: float = float("-inf")
     """Time before this, when the job was suspended or nobody watched, does not count."""
     source: Literal["agents", "stacks", "files"] = "agents"
-    """A brief look at stacks does not show when a stall began, and files show no durations at all.
-    """
+    """A brief look at stacks does not show when a stall began, and files show no durations."""
     weigh_paces: bool = True
     """Whether to look for stragglers, which is most of the cost of a large healthy job."""
     final: bool = False

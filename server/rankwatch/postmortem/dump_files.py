@@ -1,5 +1,6 @@
 """Reads one rank's Flight Recorder dump, of any schema, and keeps only what a diagnosis needs."""
 
+import functools
 import io
 import pickle
 import re
@@ -17,7 +18,6 @@ from rankwatch.probe.recorder import HISTORY_OPS
 from rankwatch.wire.observations import MAX_RANKS, Op, RankNumber, Runs
 
 _RANK = re.compile(r"(\d+)\D*$")
-_parsed_runs: dict[str, Runs] = {}
 
 
 class GroupTrace(Struct):
@@ -60,23 +60,17 @@ def read_trace(path: Path, source: io.BufferedReader, is_pickle: bool) -> Trace:
         return msgspec.convert(msgspec.to_builtins(trace), Trace)
     except UnreadableError:
         raise
-    except (
-        Exception
-    ) as error:  # Unpickling, and walking what came of it, can raise nearly anything.
+    except Exception as error:  # Unpickling, and walking the result, can raise nearly anything.
         raise UnreadableError(
             f"it is damaged, or not a Flight Recorder dump ({type(error).__name__}: "
             f"{str(error)[:100]})"
         ) from None
 
 
-def _runs(ranks: Any) -> Runs:
+@functools.lru_cache(maxsize=4096)
+def _runs(ranks: str) -> Runs:
     """Each dump repeats the same long lists."""
-    text = ranks if isinstance(ranks, str) else str(list(ranks))
-    if text not in _parsed_runs:
-        _parsed_runs[text] = tuple(
-            runs_of(msgspec.json.decode(text or "[]", type=list[RankNumber]))
-        )
-    return _parsed_runs[text]
+    return tuple(runs_of(msgspec.json.decode(ranks or "[]", type=list[RankNumber])))
 
 
 def _name_of(entry: Entry) -> str:
@@ -86,12 +80,12 @@ def _name_of(entry: Entry) -> str:
 def _groups(dump: dict[str, Any]) -> list[GroupTrace]:
     if "entries" not in dump and "pg_config" not in dump:
         raise KeyError("entries")
-    config = dump.get("pg_config") or {}
-    groups = {
-        str(name): GroupTrace(str(name), each.get("desc", ""), runs=_runs(each.get("ranks", "")))
-        for name, each in config.items()
-        if name != ""
-    }
+    groups = {}
+    for name, each in (dump.get("pg_config") or {}).items():
+        if name != "":
+            ranks = each.get("ranks", "")
+            runs = _runs(ranks if isinstance(ranks, str) else str(list(ranks)))
+            groups[str(name)] = GroupTrace(str(name), each.get("desc", ""), runs=runs)
     by_id: dict[Any, list[Entry]] = defaultdict(list)
     for entry in dump.get("entries") or ():
         by_id[entry["pg_id"]].append(entry)

@@ -175,9 +175,7 @@ def _add_endings(
     )
     exited = {exit.rank: exit for exit in exits}
     unsigned = raises.pop(None, None)
-    if (
-        unsigned
-    ):  # Old torch has no prefixes, and then the launcher's first failure is the best guess.
+    if unsigned:  # Old torch has no prefixes, so the launcher's first failure is the best guess.
         first = next(
             (e.rank for e in exits if e.first and e.code == 1 and e.rank not in raises), None
         )

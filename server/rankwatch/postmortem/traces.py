@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rankwatch.diagnosis.stance import UNNAMED_OP
 from rankwatch.postmortem.dump_files import GroupTrace, Trace
 from rankwatch.postmortem.sketch import Sketch
-from rankwatch.probe.groups import runs_of
+from rankwatch.probe.groups import label_of, runs_of
 from rankwatch.wire.observations import Group, Op, Runs, ranks_in
 
 Members = dict[int, GroupTrace]
@@ -29,13 +29,7 @@ def add_traces(sketch: Sketch, traces: Sequence[Trace]) -> None:
         sample = max(members.values(), key=lambda group: bool(group.pending or group.finished))
         is_default = sample.description == "default_pg" or (name == "0" and not sample.description)
         runs = runs or (((0, size, 1),) if is_default else tuple(runs_of(sorted(members))))
-        label = (
-            "default"
-            if is_default
-            else name[:8]
-            if sample.description in ("", "undefined")
-            else sample.description
-        )
+        label = "default" if is_default else label_of(name, sample.description)
         group = sketch.groups[str(index)] = Group(
             str(index), label, sample.backend, runs, sample.timeout_seconds
         )

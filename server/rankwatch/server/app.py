@@ -87,10 +87,7 @@ async def _handle(request: Request, error: Exception) -> Response:
     elif isinstance(error, ElsewhereError):
         if answer := await peers.forward(request, error.url):
             return answer
-        status, detail = (
-            503,
-            "The replica that has this job does not answer. Another will take over.",
-        )
+        status, detail = 503, "The job's replica does not answer. Another will take over."
     elif isinstance(error, DBAPIError):
         status, detail = 503, "The database does not answer."
     else:

@@ -87,11 +87,8 @@ class Docket:
     def resolve(self, resolution: str) -> None:
         if self.incident is None:
             return
-        self.incident, write, endpoints = (
-            None,
-            self._services.database.write,
-            self._services.config.endpoints,
-        )
+        self.incident = None
+        write, endpoints = self._services.database.write, self._services.config.endpoints
         self._alert(write(scribe.resolve, self._job.id, resolution, endpoints, self._expected))
         if not self._job.ended_at:
             self._crew.notify(f"resolved: {resolution}")

@@ -45,11 +45,8 @@ def resolve(
     expected: bool = False,
 ) -> None:
     for incident in incidents.find(connection, None, 100, job_id=job_id, is_open=True).items:
-        incident.resolved_at, incident.resolution, incident.expected = (
-            utc_now(),
-            resolution,
-            expected,
-        )
+        incident.resolved_at, incident.resolution = utc_now(), resolution
+        incident.expected = expected
         incidents.save(connection, incident)
         incidents.note(connection, incident.id, f"Resolved: {resolution}")
         outbox.add(connection, "incident.resolved", incident, endpoints)

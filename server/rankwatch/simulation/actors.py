@@ -82,10 +82,8 @@ class SimulatedRank:
             event = pending.popleft()
             if not event.step.toward:
                 self._finished[event.step.axis] = event
-            self._changes, self._changed_at = (
-                self._changes + 1,
-                max(self._changed_at, event.finished),
-            )
+            self._changes += 1
+            self._changed_at = max(self._changed_at, event.finished)
             self._waited += event.finished - max(event.issued, self._waited_until)
             self._waited_until = event.finished
 

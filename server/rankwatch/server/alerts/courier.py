@@ -16,8 +16,7 @@ from rankwatch.server.records import new_id, utc_now
 from rankwatch.server.storage import outbox
 from rankwatch.server.storage.database import Database
 
-# An alert about a hang is worthless days later, so this stops sooner than Standard Webhooks
-# suggests.
+# Standard Webhooks suggests trying for days, but by then an alert about a hang is worthless.
 RETRY_SECONDS = (5, 30, 120, 600, 1800, 7200)
 LEASE = timedelta(seconds=TIMEOUT_SECONDS + 3)
 log = logging.getLogger(__name__)
