@@ -6,8 +6,8 @@ from datetime import timedelta
 
 from rankwatch.diagnosis import places, snapshot
 from rankwatch.diagnosis.conduct import is_loader_worker, wait_text
+from rankwatch.diagnosis.endings import how
 from rankwatch.diagnosis.machines import gpu_of
-from rankwatch.diagnosis.rules.crashed import how
 from rankwatch.diagnosis.situation import UNHEARD_SECONDS
 from rankwatch.diagnosis.snapshot import Snapshot
 from rankwatch.diagnosis.verdict import WARNINGS, Assessment, Verdict

@@ -13,7 +13,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from rankwatch.diagnosis.diagnose import diagnose
-from rankwatch.diagnosis.rules.crashed import STOP_CODES
+from rankwatch.diagnosis.endings import STOP_CODES
 from rankwatch.diagnosis.snapshot import Pause, Snapshot
 from rankwatch.diagnosis.verdict import Assessment, State
 from rankwatch.server import findings, records

@@ -8,11 +8,12 @@ from typing import Literal
 from msgspec.structs import replace
 
 from rankwatch.diagnosis import places, quotes, stance
+from rankwatch.diagnosis.endings import STOP_CODES, advice_on, how
 from rankwatch.diagnosis.evidence import by_class, classes, conclude, who
 from rankwatch.diagnosis.known_messages import recognise
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.snapshot import Rank
-from rankwatch.diagnosis.verdict import Hold, Suspect, Verdict
+from rankwatch.diagnosis.verdict import Hold, Verdict
 from rankwatch.diagnosis.wording import agree, ranks_text, shorten
 from rankwatch.wire.observations import Ending, Op
 
@@ -20,10 +21,6 @@ GATHER_SECONDS = 0.4
 SETTLE_SECONDS = 1.5
 TOGETHER_SECONDS = 0.3
 LEFT_ALONE_SECONDS = 1.5
-STOP_CODES = {
-    code for n in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM) for code in (-n, 128 + n)
-}
-
 _TEARDOWN = Op(stance.TEARDOWN_OP)
 
 Role = Literal["failed", "left", "stopped", "peer_gone", "timeout", "mismatch"]
@@ -157,64 +154,6 @@ def _is_settled(situation: Situation, culprits: list[Rank], endings: dict[int, E
     return age >= GATHER_SECONDS and heard and bool(first.error or first.code is not None)
 
 
-def how(ending: Ending) -> str:
-    site = places.site(ending.frames)
-    at = site and f" at {site}"
-    if ending.error:
-        return f"raised {ending.error.partition(':')[0]}{at}"
-    if (
-        ending.code is not None
-        and ending.code < 0
-        and not (ending.frames and ending.code in STOP_CODES)
-    ):
-        return f"was killed by {signal_name(-ending.code)}"
-    if ending.code is not None and ending.code >= 0:
-        return f"exited with code {ending.code}{at}"
-    return f"exited{at}" if ending.frames or ending.gone else "left the process group"
-
-
-def signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
-
-
-def _advice(ending: Ending, node: str) -> tuple[str, Suspect]:
-    site = places.site(ending.frames) or "that line"
-    if (
-        ending.code
-        and ending.code > 0
-        and not ending.frames
-        and not ending.error
-        and ending.code not in STOP_CODES
-    ):
-        return "Read that rank's own output. The other ranks were only ended after it.", "unknown"
-    if ending.error:
-        known = recognise(ending.error)
-        return (known.remedy, known.suspect) if known else (f"Fix the exception at {site}.", "code")
-    if ending.code == -signal.SIGKILL:
-        return (
-            "SIGKILL most often comes from the out-of-memory killer: check `dmesg` on "
-            f"{node} and the job's memory limit.",
-            "environment",
-        )
-    if ending.code in STOP_CODES and not ending.frames:
-        return (
-            f"Find out who sent the signal on {node}: a scheduler, an eviction or a person.",
-            "environment",
-        )
-    if ending.code is not None and ending.code < 0 and not ending.frames:
-        return "Native code crashed. Run with PYTHONFAULTHANDLER=1 to get its line.", "unknown"
-    if ending.code:
-        return (
-            f"See why only this rank exits at {site}. Ranks must agree before one gives up.",
-            "code",
-        )
-    return (
-        "This rank finished before the others. Give all ranks the same number of steps, "
-        "and have them agree on when to stop.",
-        "code",
-    )
-
-
 def _aftermath(
     roles: dict[Role, list[Rank]], endings: dict[int, Ending], culprits: list[int]
 ) -> Iterator[str]:
@@ -270,7 +209,7 @@ def _verdict(
         facts.append("its process was still there, so its launcher had not noticed")
     victims = [rank.number for rank in roles["peer_gone"] + roles["timeout"]]
     meetings = situation.graph.behind(culprits)
-    advice, suspect = _advice(ending, first.node.name or "its node")
+    advice, suspect = advice_on(ending, first.node.name or "its node")
     summary = (
         f"{who(situation, culprits)} "
         f"{how(ending).replace('was ', agree(culprits, 'was ', 'were '))}"
