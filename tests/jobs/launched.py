@@ -89,6 +89,7 @@ def accelerate():
 def deepspeed():
     import deepspeed
 
+    deepspeed.ops.__compatible_ops__.clear()  # Else it compiles for a minute, into the home folder.
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     config = {"train_micro_batch_size_per_gpu": 2}
