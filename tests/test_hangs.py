@@ -46,6 +46,7 @@ HANGS = {
     "never_exits": Hang("blocked", [1], ("never exits", "uploader")),
     "stopped": Hang("frozen", [1]),
     "before_joining": Hang("rendezvous", [1], ("init_process_group",)),
+    "before_joining_again": Hang("rendezvous", [1], ("init_process_group",)),
     "new_group_on_one_rank": Hang("rendezvous", [0], ("new_group",), 3),
     "other_op": Hang("mismatch", [0], ("called all_reduce", "called barrier"), 3),
     "group_order": Hang("deadlock", [0, 1]),

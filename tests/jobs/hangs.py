@@ -212,6 +212,14 @@ def before_joining():
     join()
 
 
+def before_joining_again():
+    rank = join()
+    dist.destroy_process_group()
+    if rank == 1:
+        os.read(os.pipe()[0], 1)  # culprit
+    join(init_method=f"file://{shared_path('store')}", rank=rank, world_size=2)
+
+
 def stopped():
     if join() == 1:
         os.kill(os.getpid(), signal.SIGSTOP)  # culprit

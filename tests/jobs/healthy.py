@@ -177,6 +177,16 @@ def slow_start():
     join()
 
 
+def joins_again():
+    """Rank 0 is late: first before it leaves the old group, and then after."""
+    rank = join()
+    for index, (before, after) in enumerate([(PAUSE_SECONDS, 0), (0, PAUSE_SECONDS)]):
+        compute(before * (rank == 0))
+        dist.destroy_process_group()
+        compute(after * (rank == 0))
+        join(init_method=f"file://{shared_path(f'store-{index}')}", rank=rank, world_size=2)
+
+
 def generators():
     """Stacks that change, and break off, while the probe walks them."""
 

@@ -115,7 +115,10 @@ class WaitGraph:
             if number in present:
                 continue
             rank = ranks.get(number)
-            where = self._whereabouts(rank, op, comparable) if rank else "absent"
+            if rank and op.name == "init_process_group":
+                where = "entered" if self._has_come(rank, witness) else "absent"
+            else:
+                where = self._whereabouts(rank, op, comparable) if rank else "absent"
             if where == "finished":
                 meeting.finished.append(number)
             elif where != "entered":
@@ -129,13 +132,20 @@ class WaitGraph:
         if meeting.finished and op.name not in stance.ROOTED_OPS:
             meeting.absent = [number for number in meeting.absent if number in ranks]
 
+    def _has_come(self, rank: Rank, waiter: Rank) -> bool:
+        """Some ranks are through init_process_group while others are still in it."""
+        if rank.ending or rank.process.phase in ("starting", "left"):
+            return False
+        # If the waiter has counters, it joins again, and this rank may still be in the old world.
+        return (
+            rank.process.phase == "joining" or rank.number in self.ops or not waiter.pulse.counters
+        )
+
     def _is_matched(self, number: int, op: Op) -> bool:
         return any(_answers(other, op, number) for other in self.ops.get(op.peer or 0, ()))
 
     def _whereabouts(self, rank: Rank, op: Op, counters_compare: bool) -> str:
         inspection = rank.inspection
-        if op.name == "init_process_group":
-            return "absent" if rank.process.phase == "starting" or rank.ending else "entered"
         if op.name == stance.TEARDOWN_OP:
             return "finished" if rank.process.phase == "left" or rank.ending else "absent"
         if op.seq and inspection and inspection.answered:
