@@ -35,6 +35,11 @@ HANGS = {
     "stuck_child": Hang("blocked", [1], ("child sleep",)),
     "stuck_pool": Hang("blocked", [1], (STUCK_TASK,)),
     "stuck_future": Hang("blocked", [1], (STUCK_TASK,)),
+    "stuck_coroutine": Hang("blocked", [1]),
+    "deep_in_a_library": Hang("blocked", [1]),
+    "lock_held_by_a_stuck_thread": Hang("blocked", [1], ("thread uploader waits on a pipe",)),
+    "childs_pipe_is_full": Hang("blocked", [1], (r"communicate\(\)",)),
+    "key_never_set": Hang("blocked", [1], ("key in the job's store",)),
     "queue_beside_telemetry": Hang("blocked", [1], ("queue",)),
     "pipe_beside_a_busy_child": Hang("blocked", [1], ("a pipe",)),
     "marker_never_written": Hang("blocked", [0, 1], ("polls",)),
@@ -63,9 +68,10 @@ HANGS = {
 
 
 def assert_names(incident, program, hang):
-    text = text_of(incident)
+    text = f"{text_of(incident)}\n{incident['advice']}"
     assert (incident["kind"], incident["culprits"]) == (hang.kind, hang.culprits), text
-    for pattern in (*line_of("hangs.py", "culprit", program), *hang.says):
+    assert all(line in text_of(incident) for line in line_of("hangs.py", "culprit", program)), text
+    for pattern in hang.says:
         assert re.search(pattern, text), f"{pattern} is not in:\n{text}"
 
 

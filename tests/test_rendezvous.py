@@ -56,6 +56,20 @@ def test_filtered_port(rig, server, name):
     assert incident["culprit_nodes"] == ["node-1"]
 
 
+def test_address_that_the_script_gives_is_the_one_that_is_checked(rig, server, name):
+    ports = [free_port(), free_port()]
+    start_tasks(
+        rig,
+        server,
+        name,
+        "launched.py slurm",
+        env=lambda rank: {"PORT": str(ports[rank]), "SLURM_PROCID": str(rank)},
+    )
+    assert (
+        f"127.0.0.1:{ports[1]}, refused the connection from node-1" in server.alert(name)["summary"]
+    )
+
+
 def test_missing_node(rig, server, name):
     incident = start_nodes(rig, server, name, 2, [(0, "127.0.0.1", free_port())])
     assert "only 1 of 2 nodes have started; node rank 1 is missing" in incident["summary"]

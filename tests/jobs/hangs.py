@@ -1,10 +1,13 @@
 """Jobs that hang or crash. A verdict must name each line that ends in `# culprit`."""
 
+import asyncio
 import concurrent.futures
 import contextlib
+import copy
 import ctypes
 import datetime
 import fcntl
+import functools
 import multiprocessing
 import os
 import queue
@@ -125,6 +128,54 @@ def stuck_pool():
 def stuck_future():
     if join() == 1:
         concurrent.futures.ThreadPoolExecutor(2).submit(_tokenize, 3).result()  # culprit
+    train()
+
+
+def stuck_coroutine():
+    async def fetch(shard):
+        await asyncio.sleep(3600 * shard)  # culprit
+
+    async def fetch_all():
+        await asyncio.gather(fetch(0), fetch(1))
+
+    if join() == 1:
+        asyncio.run(fetch_all())
+    train()
+
+
+def deep_in_a_library():
+    nested = threading.Event()
+    nested.__deepcopy__ = functools.partial(queue.Queue().get, timeout=3600)
+    for _ in range(100):
+        nested = [nested]
+    if join() == 1:
+        copy.deepcopy(nested)  # culprit
+    train()
+
+
+def lock_held_by_a_stuck_thread():
+    def upload():
+        with lock:
+            held.set()
+            os.read(os.pipe()[0], 1)  # culprit
+
+    lock, held = threading.Lock(), threading.Event()
+    if join() == 1:
+        threading.Thread(target=upload, name="uploader").start()
+        held.wait()
+        lock.acquire()  # culprit
+    train()
+
+
+def childs_pipe_is_full():
+    if join() == 1:
+        subprocess.Popen(["cat", "/dev/zero"], stdout=subprocess.PIPE).wait()  # culprit
+    train()
+
+
+def key_never_set():
+    if join() == 1:
+        dist.distributed_c10d._get_default_store().get("never")  # culprit
     train()
 
 

@@ -12,7 +12,7 @@ from rankwatch.agent.outsider import Outsider
 from rankwatch.agent.probe_link import ProbeLink, Reading
 from rankwatch.agent.rank import Rank
 from rankwatch.agent.redaction import redact
-from rankwatch.probe.frames import SETUP_CALLS, is_c10d_call
+from rankwatch.probe.frames import SETUP_CALLS, cut, is_c10d_call
 from rankwatch.probe.line import ASK_HISTORY, ASK_OPS, ASK_THREADS
 from rankwatch.wire.observations import MAX_TEXT_CHARS, Inspection, Op, Raised, Task
 
@@ -168,6 +168,8 @@ class Inspector:
         case.stacks = None
         if rank.trouble and reading is None:
             unseen.append(f"its ops, because the probe failed: {redact(rank.trouble)[:200]}")
+        if reading and reading.coroutines:
+            found = [_with_coroutines(task, rank, reading) for task in found]
         changes = rank.tick.changes if case.was_due else -1
         inspection = Inspection(
             rank.pid, changes, tuple(found), rank.tick.trainer, unseen=tuple(unseen)
@@ -197,6 +199,12 @@ class Inspector:
             groups_made=reading.groups_made,
             handling=raised and Raised(redact(raised.error)[:MAX_TEXT_CHARS], raised.frames),
         )
+
+
+def _with_coroutines(task: Task, rank: Rank, reading: Reading) -> Task:
+    if task.tid != (rank.tick.trainer or rank.pid):
+        return task
+    return replace(task, frames=tuple(cut([*reading.coroutines, *task.frames])))
 
 
 def _setup_call(rank: Rank, found: list[Task]) -> Op | None:

@@ -42,6 +42,8 @@ class Identity(Struct, tag="identity"):
     torch: str = ""
     groups: tuple[Group, ...] = ()
     recorded: tuple[str, ...] = ()
+    store: str | None = None
+    """The address that it joins at, if that is not `master`."""
 
 
 class Tick(Struct, tag="tick"):
@@ -76,6 +78,7 @@ class Reading(Struct, tag="reading"):
     handling: Raised | None
     pending: tuple[Op, ...] = ()
     finished: tuple[Op, ...] = ()
+    coroutines: Stack = ()
 
 
 class End(Struct, tag="end"):

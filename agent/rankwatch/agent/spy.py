@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from rankwatch.agent.inside_stacks import is_refused
-from rankwatch.probe.frames import MAX_FRAMES
+from rankwatch.probe.frames import cut
 from rankwatch.wire.observations import MAX_TEXT_CHARS, Frame, Stack
 
 DEADLINE_SECONDS = 3.0
@@ -43,7 +43,7 @@ class Thread(Struct):
 
     def stack(self) -> Stack:
         """py-spy qualifies a method with its class on Python 3.11 and up; other sources do not."""
-        frames = self.frames[:MAX_FRAMES]
+        frames = cut(self.frames)
         return tuple(
             Frame(f.filename[-MAX_TEXT_CHARS:], f.line, f.name.rpartition(".")[2][:MAX_TEXT_CHARS])
             for f in frames

@@ -205,7 +205,8 @@ class Watcher:
 
     def _look_at_startup(self, now: float) -> Startup | None:
         living, launch = self.census.living(), self.census.launch
-        masters = [rank.identity.master for rank in living if rank.identity.phase == "joining"]
+        joining = (rank.identity for rank in living if rank.identity.phase == "joining")
+        masters = [each.master if each.store is None else each.store for each in joining]
         launching = launch and launch.spans_nodes and not self.census.ranks
         if not masters and not launching:
             self._startup = None

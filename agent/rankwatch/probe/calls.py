@@ -20,6 +20,13 @@ def identity_in(call: FrameType) -> tuple[int, int]:
     )
 
 
+def store_address_in(call: FrameType) -> str | None:
+    """Where init_process_group connects. Empty for a file, and None if the environment says."""
+    arguments = call.f_locals
+    scheme, _, address = str(arguments.get("init_method") or "").partition("://")
+    return None if scheme == "env" else address.partition("?")[0] * (scheme == "tcp")
+
+
 def op_in(call: FrameType, groups: list[Group]) -> dict[str, Any]:
     name, arguments = call.f_code.co_name, call.f_locals
     if name in SETUP_CALLS:

@@ -22,7 +22,7 @@ _SHUTDOWN = getattr(getattr(threading, "_shutdown", None), "__code__", None)
 def describe_error(error: BaseException | None) -> dict[str, Any]:
     if error is None or isinstance(error, SystemExit):
         return {}
-    walked = list(traceback.walk_tb(error.__traceback__))[::-1][: frames.MAX_FRAMES]
+    walked = frames.cut(list(traceback.walk_tb(error.__traceback__))[::-1])
     return {
         "error": f"{type(error).__name__}: {error}"[:MAX_MESSAGE_CHARS],
         "frames": [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walked],

@@ -7,12 +7,15 @@ import gc
 import sys
 import threading
 from types import FrameType
-from typing import Any, Iterator
+from typing import Any, Iterator, TypeVar
 
 from .ownership import USER, ownership
 
-MAX_FRAMES = 128
+Item = TypeVar("Item")
+
+MAX_FRAMES, OUTER_FRAMES = 128, 32
 MAX_THREADS = 128
+MAX_TASKS = 8
 NEARBY_LINES = 2
 
 SETUP_CALLS = frozenset({"init_process_group", "new_group", "split_group", "destroy_process_group"})
@@ -53,8 +56,35 @@ def place(frame: FrameType) -> tuple[str, int, str]:
     return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
 
 
+def cut(stack: list[Item]) -> list[Item]:
+    """A deep stack loses its middle: the user's line is at one end or the other."""
+    if len(stack) <= MAX_FRAMES:
+        return stack
+    return stack[: MAX_FRAMES - OUTER_FRAMES] + stack[-OUTER_FRAMES:]
+
+
 def describe(frame: FrameType | None) -> list[tuple[str, int, str]]:
-    return [place(each) for each in walk(frame)][:MAX_FRAMES]
+    return [place(each) for each in cut(list(walk(frame)))]
+
+
+def awaited_coroutines(stack: list[FrameType]) -> list[tuple[str, int, str]]:
+    """A thread that sleeps in asyncio's loop has none of its coroutines on its stack."""
+    runners = (
+        frame.f_locals.get("future" if frame.f_code.co_name == "run_until_complete" else "task")
+        for frame in stack[:4]
+        if "/asyncio/" in frame.f_code.co_filename and frame.f_code.co_name.startswith("run")
+    )
+    future: Any = next(filter(None, runners), None)
+    found = []
+    for _ in range(MAX_TASKS):
+        coroutine: Any = future.get_coro() if hasattr(future, "get_coro") else None
+        while getattr(coroutine, "cr_frame", None):
+            found.append(place(coroutine.cr_frame))
+            coroutine = coroutine.cr_await
+        # A task waits for a future, and a `gather` for its children.
+        children = (child for child in getattr(future, "_children", ()) if not child.done())
+        future = getattr(future, "_fut_waiter", None) or next(children, None)
+    return cut(found[::-1])
 
 
 def own_place(stack: list[FrameType]) -> tuple[str, int, str]:

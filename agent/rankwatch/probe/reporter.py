@@ -158,7 +158,8 @@ class Reporter:
             return
         if call and name == "init_process_group":
             rank, world_size = calls.identity_in(call)
-            self._announce(rank=rank, world_size=world_size, phase="joining")
+            address = calls.store_address_in(call)
+            self._announce(rank=rank, world_size=world_size, phase="joining", store=address)
             self.known = None
             return
         known = [id(handle) for handle in list(groups.table(c10d, "pg_names"))]
@@ -216,6 +217,7 @@ class Reporter:
             "call": calls.op_in(call, self.groups) if call else None,
             "names": names,
             "nearby": nearby,
+            "coroutines": frames.awaited_coroutines(stack),
             "joins": frames.joined_thread(stack),
             "lock_file": frames.lock_file(stack),
             "groups_made": getattr(getattr(self._c10d(), "_world", None), "group_count", 0),

@@ -137,9 +137,8 @@ class WaitGraph:
         if rank.ending or rank.process.phase in ("starting", "left"):
             return False
         # If the waiter has counters, it joins again, and this rank may still be in the old world.
-        return (
-            rank.process.phase == "joining" or rank.number in self.ops or not waiter.pulse.counters
-        )
+        is_first_world = not waiter.pulse.counters
+        return is_first_world or rank.process.phase == "joining" or rank.number in self.ops
 
     def _is_matched(self, number: int, op: Op) -> bool:
         return any(_answers(other, op, number) for other in self.ops.get(op.peer or 0, ()))

@@ -58,7 +58,7 @@ TABLE = (
         r"ut of memory: Killed process|oom[-_]kill|task \d+: Out Of Memory|killed by "
         r"signal: Killed",
         "environment",
-        "the kernel killed a process because the host's memory ran out",
+        "a process was killed, as the kernel does when the host's memory runs out",
         "Give the job more memory, or use fewer DataLoader workers and less prefetching.",
     ),
     Known(

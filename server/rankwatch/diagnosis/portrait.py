@@ -7,9 +7,12 @@ from rankwatch.diagnosis.conduct import Conduct, task_name, wait_text, work_text
 from rankwatch.diagnosis.evidence import by_class, classes
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.snapshot import Rank
-from rankwatch.diagnosis.stance import UNNAMED_OP
+from rankwatch.diagnosis.stance import UNNAMED_OP, is_in_store_wait
 from rankwatch.diagnosis.verdict import Suspect
 from rankwatch.diagnosis.wording import agree, ranks_text
+from rankwatch.wire.observations import Task
+
+MAX_HOLDERS = 2
 
 
 def alike(situation: Situation, numbers: Iterable[int]) -> list[list[int]]:
@@ -68,6 +71,22 @@ def _lines(situation: Situation, numbers: list[int]) -> Iterator[str]:
         }.get(conduct.reason, f"{whose} main thread waits for {name}, which {does}")
     elif doing := _main_wait(conduct, rank.inspection.lock_file if rank.inspection else ""):
         yield f"{whose} main thread {doing}"
+        for thread in _lock_holders(rank, main)[:MAX_HOLDERS]:
+            does = wait_text(thread) or "is idle"
+            yield f"{whose} {task_name(thread, main.pid)} {does}, at {places.trail(thread.frames)}"
+
+
+def _lock_holders(rank: Rank, main: Task) -> list[Task]:
+    """A lock does not say who has it, or a queue who fills it. These threads may."""
+    tasks = rank.inspection.tasks if rank.inspection and main.wait.kind == "lock" else ()
+    return [
+        task
+        for task in tasks
+        if task is not main
+        and task.pid == main.pid
+        and places.user_frames(task.frames)
+        and not places.is_telemetry(task.name, task.frames)
+    ]
 
 
 def _last_op(situation: Situation, rank: Rank) -> str:
@@ -103,6 +122,8 @@ def next_step(situation: Situation, number: int) -> tuple[str, Suspect]:
         )
     if kind == "file":
         return f"Check the storage behind {target} on {node}.", "environment"
+    if (inspection := situation.ranks[number].inspection) and is_in_store_wait(inspection):
+        return f"See why no rank sets the key in the job's store that {line} waits for.", "code"
     if kind == "socket":
         return (
             f"Check the service at {target}, and give the call at {line} a timeout.",
@@ -111,6 +132,8 @@ def next_step(situation: Situation, number: int) -> tuple[str, Suspect]:
     if kind == "stdin":
         return f"Remove the prompt at {line}: nobody can answer it.", "code"
     if kind == "pipe" and "nobody reads" in target:
+        if conduct.reason == "child":
+            return f"Read the child's output while {line} waits, as communicate() does.", "code"
         return "Make whatever takes the job's output read it again.", "environment"
     if kind == "file_lock" or conduct.reason == "lock_file":
         return "If no process holds the lock, a killed one left it: delete the file.", "environment"

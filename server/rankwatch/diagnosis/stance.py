@@ -26,10 +26,15 @@ def is_in_device_sync(inspection: Inspection) -> bool:
     return not _SYNC_NAMES.isdisjoint(inspection.names)
 
 
+def is_in_store_wait(inspection: Inspection) -> bool:
+    names = inspection.names
+    return any("store" in name.lower() for name in names) and ("get" in names or "wait" in names)
+
+
 def is_in_work_wait(inspection: Inspection) -> bool:
     """`work.wait()` and `store.get()` are C functions, so the caller's frame is the innermost."""
     names = inspection.names
-    if any("store" in name.lower() for name in names) and ("get" in names or "wait" in names):
+    if is_in_store_wait(inspection):
         return True
     main = main_task(inspection)
     in_python = (

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from rankwatch.diagnosis import known_messages
 from rankwatch.postmortem.prefixes import Speaker, speaker_of
 from rankwatch.postmortem.scanning import Hit, Scanner
+from rankwatch.probe.frames import cut
 from rankwatch.wire.observations import MAX_RANKS, Frame, Stack
 
 MAX_FACTS = 200_000
@@ -209,7 +210,7 @@ def _traceback(facts: LogFacts, hit: Hit, _: re.Match[str]) -> None:
                 raises[MAX_TRACEBACKS_EACH - 1 :] = [
                     Raise(
                         raised[1] + (raised[2] or "").rstrip()[:600],
-                        tuple(frames[::-1][:128]),
+                        tuple(cut(frames[::-1])),
                         hit.offset,
                     )
                 ]

@@ -28,7 +28,7 @@ def check(situation: Situation) -> Verdict | None:
         return (
             situation.op_text(graph.ops[number][0])
             if number in graph.ops
-            else "a wait for a transfer or the store"
+            else "a transfer or the store"
         )
 
     def awaited_by(number: int) -> tuple[int, ...]:
@@ -47,7 +47,13 @@ def check(situation: Situation) -> Verdict | None:
     sides = classes(members, op_of)
     facts = list(by_class(sides, describe))
     if others := {number for meeting in meetings for number in meeting.waiters} - set(members):
-        facts.append(f"{ranks_text(others)} only {agree(others, 'waits', 'wait')} for them")
+        waits = f"{agree(others, 'waits', 'wait')} for them"
+        facts.append(
+            f"{ranks_text(others)} only {waits}"
+            if cycles
+            else f"{ranks_text(others)} {waits}, and may have left out the other side of that "
+            "transfer: its peer is not recorded"
+        )
     site = places.site(situation.main_stack(culprits[0]))
     rest = sorted(set(members) - set(culprits))
     transfers = all(number not in graph.ops or graph.ops[number][0].p2p for number in members)
