@@ -54,12 +54,14 @@ HANGS = {
     "before_joining_again": Hang("rendezvous", [1], ("init_process_group",)),
     "new_group_on_one_rank": Hang("rendezvous", [0], ("new_group",), 3),
     "other_op": Hang("mismatch", [0], ("called all_reduce", "called barrier"), 3),
+    "raises_into_a_barrier": Hang("mismatch", [1], ("handling KeyError",), 3),
     "group_order": Hang("deadlock", [0, 1]),
     "send_cycle": Hang("deadlock", [0, 1, 2], ("send to rank 1",), 3),
     "irecv_cycle": Hang("deadlock", [0, 1]),
     "different_roots": Hang("transport", [], ("broadcast",)),
     "raises": Hang("crashed", [1], ("FloatingPointError", "loss is nan at step 11")),
     "raises_and_cleans_up": Hang("crashed", [1], ("KeyError",)),
+    "raises_after_a_caught_exit": Hang("crashed", [1], ("KeyError",)),
     "segfault": Hang("crashed", [1], ("SIGSEGV",)),
     "hard_exit": Hang("crashed", [1], ("code 3",)),
     "fewer_batches": Hang("crashed", [0], ("code 0",)),
@@ -121,9 +123,17 @@ def test_output_that_nobody_reads_is_named(rig, server, name):
     )
 
 
-def test_output_is_traced_to_its_rank_under_torchrun(rig, server, name):
-    rig.start([*run_command(name), *torchrun(2), JOBS / "hangs.py", "blocked"], server.env)
-    assert_names(server.alert(name), "blocked", Hang("blocked", [1], ("printed: opening shard",)))
+UNDER_TORCHRUN = {
+    "blocked": Hang("blocked", [1], ("printed: opening shard",)),
+    "aborts": Hang("crashed", [1], ("SIGABRT",)),
+    "ends_without_joining": Hang("rendezvous", [1], ("exited with code 0.* without joining",)),
+}
+
+
+@pytest.mark.parametrize("program", UNDER_TORCHRUN)
+def test_ranks_that_share_their_output_and_launcher_are_told_apart(rig, server, name, program):
+    rig.start([*run_command(name), *torchrun(2), JOBS / "hangs.py", program], server.env)
+    assert_names(server.alert(name, rig=rig), program, UNDER_TORCHRUN[program])
 
 
 def test_dead_node_is_blamed_not_its_waiters(rig, server, name):

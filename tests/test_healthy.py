@@ -37,7 +37,7 @@ def test_rank_that_others_wait_for_by_design_is_no_straggler(rig, server, name, 
     assert_ends_quietly(rig, server, name, tasks)
 
 
-@pytest.mark.parametrize("program", ["slow_start", "joins_again", "generators"])
+@pytest.mark.parametrize("program", ["slow_start", "joins_again", "catches_an_exit", "generators"])
 def test_rank_that_computes(rig, server, name, program):
     assert_ends_quietly(rig, server, name, start_tasks(rig, server, name, f"healthy.py {program}"))
 

@@ -356,6 +356,34 @@ def segfault():
     train()
 
 
+def aborts():
+    if join() == 1:
+        os.abort()
+    train()
+
+
+def raises_into_a_barrier():
+    try:
+        if join() == 1:
+            raise KeyError("labels")  # culprit
+        train()
+    finally:
+        dist.barrier()  # culprit
+
+
+def raises_after_a_caught_exit():
+    with contextlib.suppress(SystemExit):
+        sys.exit(2)
+    if join() == 1:
+        raise KeyError("labels")  # culprit
+    train()
+
+
+def ends_without_joining():
+    if os.environ["RANK"] != "1":
+        join()
+
+
 def hard_exit():
     if join() == 1:
         os._exit(3)  # culprit

@@ -1,6 +1,8 @@
 """Jobs that pause for longer than --stall-after, for good reasons."""
 
+import atexit
 import concurrent.futures
+import contextlib
 import os
 import signal
 import socket
@@ -185,6 +187,15 @@ def joins_again():
         dist.destroy_process_group()
         compute(after * (rank == 0))
         join(init_method=f"file://{shared_path(f'store-{index}')}", rank=rank, world_size=2)
+
+
+def catches_an_exit():
+    """As around argparse. A slow exit lets the probe's word count before the real code is known."""
+    join()
+    with contextlib.suppress(SystemExit):
+        sys.exit(2)
+    atexit.register(compute, 3)
+    train()
 
 
 def generators():

@@ -104,13 +104,16 @@ class Ending:
         """Call this once the script has ended."""
         script, self.script = self.script, None  # Kept, it would change the order of finalisers.
         last = [frames.place(script)] if script else []
-        # An exit call may have been caught long ago. Then the script has moved on since.
-        if self.call and (self.repeated or not last or self._is_fresh(last[0])):
-            return self.call
         ending = {"at": time.monotonic(), "frames": last}
         if script and dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN"):
             return {**ending, "code": 0}  # It ran to its last line.
-        return {**ending, **describe_error(getattr(sys, "last_value", None))}
+        error = getattr(sys, "last_value", None)
+        tracebacks = traceback.walk_tb(error.__traceback__ if error else None)
+        is_uncaught = any(frame is script for frame, _ in tracebacks)
+        # An exit call may have been caught long ago. Then the script has moved on since.
+        if self.call and not is_uncaught and (self.repeated or not last or self._is_fresh(last[0])):
+            return self.call
+        return {**ending, **describe_error(error)}
 
     def _is_fresh(self, last: tuple[str, int, str]) -> bool:
         return last in self.call["frames"] or time.monotonic() - self.call["at"] < 1

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from rankwatch.diagnosis import machines, places, quotes
 from rankwatch.diagnosis.graph import Meeting
 from rankwatch.diagnosis.situation import Situation
-from rankwatch.diagnosis.snapshot import Node
+from rankwatch.diagnosis.snapshot import Node, Rank
+from rankwatch.diagnosis.stance import TEARDOWN_OP
 from rankwatch.diagnosis.verdict import Kind, Link, Suspect, Verdict
 from rankwatch.diagnosis.wording import (
     agree,
@@ -16,6 +17,7 @@ from rankwatch.diagnosis.wording import (
     ranks_text,
     shorten,
 )
+from rankwatch.wire.observations import Op
 
 MAX_TEXT_CHARS = 3900
 MAX_SUMMARY_CHARS = 300
@@ -104,6 +106,15 @@ def _chain(situation: Situation, links: list[Link]) -> Iterator[str]:
         yield f"{ranks_text(rest)} {agree(rest, 'waits', 'wait')} further down the chain"
 
 
+def _handled_error(culprits: list[Rank]) -> Iterator[str]:
+    """An `except` or `finally` is often how a rank came to be where the others are not."""
+    for rank in culprits[:1]:
+        raised = rank.inspection.handling if rank.inspection and not rank.ending else None
+        if raised and rank.inspection and rank.inspection.call != Op(TEARDOWN_OP):
+            site = places.site(raised.frames)
+            yield f"rank {rank.number} is handling {raised.error}" + (site and f", from {site}")
+
+
 def _vague_wait(situation: Situation, number: int) -> str:
     ops, site = situation.graph.ops.get(number), places.site(situation.main_stack(number))
     op = situation.op_text(ops[0]) if ops else "an op that no recorder shows"
@@ -168,7 +179,7 @@ def conclude(
         (rank.ended_at if rank.ending else rank.still_since for rank in guilty),
         default=situation.now - situation.held_seconds(meetings),
     )
-    lines = [*facts, *(_chain(situation, links) if chain else ())]
+    lines = [*facts, *_handled_error(guilty), *(_chain(situation, links) if chain else ())]
     lines += by_class(
         classes(sorted(vague), lambda n: _vague_wait(situation, n)),
         lambda same: [

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from rankwatch.diagnosis.known_messages import Known, recognise
 from rankwatch.diagnosis.situation import Situation
@@ -14,7 +15,11 @@ MAX_QUOTES = 3
 MAX_QUOTE_CHARS = 200
 MAX_NODES = 64
 _NUMBERS = re.compile(r"\d+")
+_FRAME = re.compile(r'File "[^"]+", line \d+, in ')
+_EXCEPTION = re.compile(r"(^|: )[\w.]+(Error|Exception): ")
 _RANK_TAG = re.compile(r"\[rank ?(\d+)\]", re.I)
+# torch puts `[rank1]: ` before a traceback's lines, and `[rank1]:[` before those of its C++.
+_RAISED = re.compile(r"\[rank\d+\]: |[\w.]*(Runtime|Dist\w+)Error: ")
 # The launcher's own chatter, and tracebacks, which the verdict has from the probe.
 _NOISE = re.compile(
     r"torch/distributed/(run|elastic|launch)|torch\.distributed\.elastic"
@@ -34,6 +39,15 @@ def known_on(nodes: Iterable[Node], *roles: str) -> Iterator[tuple[Node, Line, K
         for line in node.output:
             if (known := recognise(line.text)) and known.role in roles:
                 yield node, line, known
+
+
+def reason_for_abort(node: Node) -> Known | None:
+    """Native code gives its reason and aborts. A traceback is of a neighbour, which raised."""
+    lines = known_on([node], "cause", "mismatch", "peer_gone", "timeout")
+    said = [
+        known for _, line, known in lines if known.role == "cause" or not _RAISED.match(line.text)
+    ]
+    return next((known for known in said if known.role == "cause"), next(iter(said), None))
 
 
 def explanations(nodes: Sequence[Node]) -> list[tuple[str, Known, float]]:
@@ -78,9 +92,10 @@ def last_words(situation: Situation, culprits: list[Rank], at: float) -> list[st
     numbers = {culprit.number for culprit in culprits}
     until = at + 0.1 if rank.ending else situation.now
     quotes: list[str] = []
-    for line in node.output:
+    for before, line in pairwise((Line("", 0), *node.output)):
         printed_at = node.output_at - line.age_seconds
-        if not at - SHORTLY_BEFORE_SECONDS <= printed_at <= until:
+        is_source = _FRAME.search(before.text) and not _EXCEPTION.search(line.text)
+        if is_source or not at - SHORTLY_BEFORE_SECONDS <= printed_at <= until:
             continue
         tag = _RANK_TAG.search(line.text)
         own = int(tag[1]) in numbers if tag else line.pid in pids

@@ -68,13 +68,7 @@ def _ended_at(rank: Rank) -> float:
 def _role(rank: Rank, ending: Ending) -> Role:
     known = recognise(ending.error) if ending.error else None
     if ending.code == -signal.SIGABRT and not ending.frames:  # The reason is in the output.
-        said = [
-            known
-            for _, _, known in quotes.known_on(
-                [rank.node], "cause", "mismatch", "peer_gone", "timeout"
-            )
-        ]
-        known = next((k for k in said if k.role == "cause"), None) or next(iter(said), None)
+        known = quotes.reason_for_abort(rank.node)
     if known and known.role not in ("cause", "stop"):
         return known.role
     if ending.ordered or ending.dismissed or (known and known.role == "stop"):

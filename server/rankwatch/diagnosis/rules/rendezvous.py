@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rankwatch.diagnosis import launch_faults, places, portrait, stance
+from rankwatch.diagnosis.endings import how
 from rankwatch.diagnosis.evidence import by_class, classes, conclude, who
 from rankwatch.diagnosis.graph import Meeting
 from rankwatch.diagnosis.launch_faults import Cause
@@ -82,6 +83,14 @@ def _missing(situation: Situation, absent: list[int], seen: list[int]) -> Cause:
             advice,
             [],
             suspect,
+        )
+    ranks = (situation.ranks[number] for number in absent if number in situation.ranks)
+    if endings := {rank.number: rank.ending for rank in ranks if rank.ending}:
+        return Cause(
+            f"{who(situation, endings)} {how(next(iter(endings.values())))} without joining",
+            "See why it ends before init_process_group, which waits for every rank.",
+            [],
+            "code",
         )
     size = situation.snapshot.world_size
     return Cause(
