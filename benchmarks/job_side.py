@@ -5,9 +5,8 @@ import re
 import sys
 import time
 from collections import defaultdict
-from pathlib import Path
 
-from rig import RANKWATCH, Server, free_port, torchrun, until
+from rig import RANKWATCH, Server, children_of, free_port, torchrun, until
 
 from benchmarks.measuring import HERE, PEERS, cpu_seconds, mebibytes, shares, spread, timed
 
@@ -55,10 +54,7 @@ def agent_cost(rig):
         [RANKWATCH, "run", "--job", "job", *torchrun(8), WORKLOADS, "with_workers"], server.env
     )
     until(lambda: "step 25" in rig.output())
-    ours = [
-        run.pid,
-        *map(int, Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()[1:]),
-    ]
+    ours = [run.pid, *children_of(run.pid)[1:]]
     memory = lambda: sum(mebibytes(pid, "Pss") for pid in ours)  # noqa: E731 - used twice
     before = memory()
     yield (

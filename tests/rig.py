@@ -57,6 +57,11 @@ def line_of(file, marker, function=None):
     return found
 
 
+def children_of(pid):
+    """Of `run`, they are the command, the agent and the witness."""
+    return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
 def text_of(incident):
     return "\n".join([incident["summary"], *incident["evidence"]])
 

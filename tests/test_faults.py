@@ -20,11 +20,13 @@ from rig import (
     JOBS,
     STALL_AFTER,
     Server,
+    children_of,
     free_port,
     line_of,
     run_command,
     start_tasks,
     text_of,
+    torchrun,
     until,
 )
 
@@ -133,8 +135,7 @@ def test_database_trouble_is_visible_and_loses_no_alert(rig, receiver, name, tro
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
 def test_lost_agent_is_shown_and_is_no_incident(rig, own, name, number):
     tasks = start_job(rig, own, name)
-    with open(f"/proc/{tasks[1].pid}/task/{tasks[1].pid}/children") as children:
-        os.kill(int(children.read().split()[1]), number)
+    os.kill(children_of(tasks[1].pid)[1], number)
     until(lambda: own.job(name)["note"] == "the agent on node-1 is silent")
     time.sleep(STALL_AFTER + 1)
     assert (own.job(name)["state"], own.http.get("/healthz").json()["silent_agents"]) == (
@@ -145,6 +146,30 @@ def test_lost_agent_is_shown_and_is_no_incident(rig, own, name, number):
     assert [task.wait(90) for task in tasks] == [0, 0]
     time.sleep(2)
     assert own.incidents(name) == []
+
+
+def test_rank_that_outlives_its_launcher_is_still_named(rig, server, name):
+    port, nodes = free_port(), []
+    for node in 0, 1:
+        launcher = torchrun(1, "--nnodes=2", f"--node_rank={node}", f"--master_port={port}")
+        command = [*run_command(name, node=f"node-{node}"), *launcher, JOBS / "hangs.py", "on_cue"]
+        nodes.append(rig.start(command, server.env))
+    until(lambda: server.job(name, "running")["ranks_reporting"] == 2)
+    os.kill(children_of(nodes[1].pid)[0], signal.SIGKILL)
+    nodes[1].wait(60)
+    (rig.folder / "hang").touch()
+    incident = server.alert(name, rig=rig)
+    assert incident["culprits"] == [1]
+    assert "the launcher of rank 1 on node-1 has ended" in text_of(incident)
+
+
+def test_job_that_is_killed_and_at_once_started_again_is_watched(rig, server, name):
+    tasks = start_job(rig, server, name)
+    rig.send(signal.SIGKILL)
+    for task in tasks:
+        task.wait()
+    start_tasks(rig, server, name, "hangs.py blocked")
+    until(lambda: [each for each in server.receiver.alerts(name) if each["kind"] == "blocked"])
 
 
 def patched_agent(rig, code):

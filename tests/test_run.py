@@ -12,7 +12,7 @@ import termios
 import time
 
 import pytest
-from rig import RANKWATCH, Server, free_port, until
+from rig import RANKWATCH, Server, children_of, free_port, until
 
 CATCH = """
 import os, signal, sys, time
@@ -147,8 +147,7 @@ def test_job_outlives_its_monitor(rig, server, name, victim, number):
     script = "until [ -e go ]; do sleep 0.1; done; echo done"
     job = rig.start([RANKWATCH, "run", "--job", name, "sh", "-c", script], server.env)
     server.job(name)
-    with open(f"/proc/{job.pid}/task/{job.pid}/children") as children:
-        agent = int(children.read().split()[1])
+    agent = children_of(job.pid)[1]
     os.kill(job.pid if victim == "supervisor" else agent, number)
     (rig.folder / "go").touch()
     if (victim, number) == ("supervisor", signal.SIGSTOP):

@@ -92,6 +92,10 @@ class Agent:
     def is_gone(self, now: float) -> bool:
         return self.exit is not None or now - self.heard_at > UNHEARD_SECONDS
 
+    def has_left(self, now: float) -> bool:
+        """One that was killed is disconnected before it has been silent for long."""
+        return self.send is None or self.is_gone(now)
+
     def view(self) -> tuple[Node, list[Rank]]:
         if self._view is None:
             node = Node(
@@ -151,10 +155,7 @@ class Picture:
         return self.agents[hello.agent]
 
     def begins_attempt(self, agent: Agent, roster: Roster, now: float) -> bool:
-        """Whether these ranks replace others.
-
-        Launchers' own restart counts differ between nodes.
-        """
+        """Whether these ranks replace others. Launchers' restart counts differ between nodes."""
         if agent.attempt != self.attempt:
             return False
         if agent.processes and roster.generation != agent.generation:
@@ -164,14 +165,14 @@ class Picture:
             for process in roster.processes
             if process.pid not in agent.processes
         )
-        return any(holder and holder is not agent and holder.is_gone(now) for holder in holders)
+        return any(holder and holder is not agent and holder.has_left(now) for holder in holders)
 
     def start_attempt(self, agent: Agent, now: float) -> None:
         self.attempt += 1
         self.agents = {
             key: other
             for key, other in self.agents.items()
-            if other is agent or not other.is_gone(now)
+            if other is agent or not other.has_left(now)
         }
         self._holders, self.resumed_at = {}, now
         agent.attempt = self.attempt

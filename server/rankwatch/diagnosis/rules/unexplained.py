@@ -1,7 +1,7 @@
 """No progress, and too little evidence for any other verdict."""
 
 from rankwatch.diagnosis import quotes
-from rankwatch.diagnosis.evidence import UNSEEN, conclude
+from rankwatch.diagnosis.evidence import UNSEEN, conclude, who
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.verdict import Verdict
 from rankwatch.diagnosis.wording import agree, ranks_text
@@ -31,7 +31,8 @@ def check(situation: Situation) -> Verdict | None:
         return None
     unwatched = [number for number in roots if number not in situation.ranks]
     blind = [r.number for r in situation.living if r.inspection is None and r.number in roots]
-    suspects = sorted(unwatched + blind)
+    orphans = [n for n in roots if n in situation.ended and not situation.ranks[n].ending]
+    suspects = sorted(unwatched + blind + orphans)
     meetings = situation.behind(suspects) or graph.meetings
     held = situation.held_seconds(meetings)
     # Another rule is biding its time, unless there is nobody and nothing that it could blame.
@@ -45,6 +46,8 @@ def check(situation: Situation) -> Verdict | None:
     ):
         return None
     facts = [f"no stacks have come from {ranks_text(blind)}"] if blind else []
+    if orphans:
+        facts.append(f"the launcher of {who(situation, orphans)} has ended, and its agent with it")
     if unwatched:
         them = agree(unwatched, "it", "one or more of them")
         facts.append(f"{UNSEEN[source]} {ranks_text(unwatched)}, and the others wait for {them}")
@@ -66,7 +69,7 @@ def check(situation: Situation) -> Verdict | None:
     )
     advice = (
         _ADVICE[source]
-        if unwatched or source == "files"
+        if unwatched or orphans or source == "files"
         else "Look at all ranks' stacks for the one that differs."
     )
     return conclude(
