@@ -41,6 +41,7 @@ def rank(
     ended=60,
     counters=(),
     recorded=True,
+    phase="joined",
     node=None,
     **seen,
 ):
@@ -48,7 +49,7 @@ def rank(
     standstill = Standstill(seconds, activity, 0 if moves else seconds, False, seconds)
     main = Task(PID, PID, "MainThread", seen.pop("frames", at(line)), Wait(wait))
     inspection = Inspection(PID, 0, (main,), pending=pending, **{"answered": True} | seen)
-    process = Process(PID, 0, 1, "joined", ("world",), ("world",) * recorded)
+    process = Process(PID, 0, 1, phase, ("world",), ("world",) * recorded)
     pulse = Pulse(PID, state, 0, seconds, counters, standstill=standstill)
     return Rank(
         0,
@@ -90,6 +91,10 @@ def advances(**more):
 
 def ended(ago=60, **ending):
     return rank(ending=Ending(**{"gone": True} | ending), ended=ago)
+
+
+def left(**more):
+    return rank(ending=Ending(gone=True, code=0), phase="left", **more)
 
 
 def snapshot(ranks, backend="nccl", groups=None, timeout=600, **more):

@@ -43,6 +43,7 @@ HANGS = {
     "queue_beside_telemetry": Hang("blocked", [1], ("queue",)),
     "pipe_beside_a_busy_child": Hang("blocked", [1], ("a pipe",)),
     "marker_never_written": Hang("blocked", [0, 1], ("polls",)),
+    "trains_in_a_thread": Hang("blocked", [1]),
     "two_culprits": Hang("blocked", [0, 2], ranks=3),
     "chain_of_groups": Hang("blocked", [3], ("rank 2 waits for rank 3", "ranks 0-1 wait"), 4),
     "blocked_behind_irecv": Hang("blocked", [2], ranks=3),

@@ -4,7 +4,7 @@ import signal
 import time
 
 import pytest
-from rig import STALL_AFTER, start_tasks, until
+from rig import JOBS, STALL_AFTER, run_command, start_tasks, torchrun, until
 
 PAUSES = [
     "checkpoint evaluation",
@@ -40,6 +40,11 @@ def test_rank_that_others_wait_for_by_design_is_no_straggler(rig, server, name, 
 @pytest.mark.parametrize("program", ["slow_start", "joins_again", "catches_an_exit", "generators"])
 def test_rank_that_computes(rig, server, name, program):
     assert_ends_quietly(rig, server, name, start_tasks(rig, server, name, f"healthy.py {program}"))
+
+
+def test_job_with_no_probe_whose_collectives_are_too_brief_to_sample(rig, server, name):
+    job = ["env", "PYTHONPATH=", *torchrun(3), JOBS / "healthy.py", "spare_rank"]
+    assert_ends_quietly(rig, server, name, [rig.start([*run_command(name), *job], server.env)])
 
 
 def test_checkpoints_in_quick_succession_make_no_straggler(rig, server, name):

@@ -189,7 +189,17 @@ def attach(rig, pid):
 
 
 @pytest.mark.parametrize(
-    "program", ["blocked", "loader", "gil", "stopped", "other_op", "send_cycle", "chain_of_groups"]
+    "program",
+    [
+        "blocked",
+        "loader",
+        "gil",
+        "stopped",
+        "other_op",
+        "send_cycle",
+        "chain_of_groups",
+        "trains_in_a_thread",
+    ],
 )
 def test_attach_diagnoses_a_job_that_already_hangs(rig, program):
     hang = HANGS[program]

@@ -8,6 +8,7 @@ from snapshots import (
     at,
     ended,
     idle,
+    left,
     op,
     rank,
     snapshot,
@@ -217,6 +218,10 @@ CASES = {
         "elastic_launcher_dismisses_its_ranks": (
             None,
             snapshot([ended(code=1, dismissed=True, frames=at(2))] * 2),
+        ),
+        "counter_of_a_destroyed_group_is_stale": (
+            None,
+            snapshot([works(counters=(9,), recorded=False), left(counters=(7,), recorded=False)]),
         ),
         "traced": (None, snapshot([syncs(op(5)), rank(state="t")])),
     },

@@ -211,6 +211,17 @@ def full_stdout():
     train()
 
 
+def trains_in_a_thread():
+    def work():
+        if join() == 1:
+            os.read(os.pipe()[0], 1)  # culprit
+        train()
+
+    trainer = threading.Thread(target=work)
+    trainer.start()
+    trainer.join()
+
+
 def two_culprits():
     rank = join()
     if rank == 0:

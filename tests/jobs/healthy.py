@@ -198,6 +198,15 @@ def catches_an_exit():
     train()
 
 
+def spare_rank():
+    """It waits at a barrier while the others, which mostly sleep, work in a group of their own."""
+    rank, pair = join(), dist.new_group([0, 1])
+    for _ in range(int(2 * PAUSE_SECONDS / 0.05) * (rank < 2)):
+        dist.all_reduce(torch.ones(2), group=pair)
+        time.sleep(0.05)
+    dist.barrier()
+
+
 def generators():
     """Stacks that change, and break off, while the probe walks them."""
 

@@ -3,12 +3,14 @@
 import contextlib
 import re
 import time
+from collections.abc import Iterator
 
 from rankwatch.agent import procfs, spy
 from rankwatch.agent.probe_link import Identity, Reading, Tick
 from rankwatch.probe.frames import DDP_CALLS, P2P_CALLS, SETUP_CALLS, is_backward, is_c10d_call
 from rankwatch.probe.groups import DEFAULT_TIMEOUT_SECONDS
 from rankwatch.probe.line import ASK_OPS
+from rankwatch.probe.ownership import USER, ownership
 from rankwatch.wire.observations import Group, Op, Stack
 
 GROUP = "default"
@@ -16,6 +18,7 @@ GLOO_TIMEOUT_SECONDS = 1800.0
 MAX_SOURCE_BYTES = 4 << 20
 # A thread that is stuck in one call on gloo does not wake. One that returns to it each step does.
 WAKEUPS_OF_PROGRESS = 3
+_BACKENDS = b"gloo|nccl"
 _TELLING_NAMES = re.compile(
     rb"(?<=\.)(?:item|cpu|tolist|numpy|_cuda_synchronize|synchronize|wait|get)(?=\()|(?:\bos|store)(?=\.)"
 )
@@ -32,7 +35,8 @@ class Outsider:
         self.reading: Reading | None = None
         self.trouble = ""
         self._stack: Stack = ()
-        self._wakeups = 0
+        self._wakeups = self._workers = 0
+        self._waited = False
 
     def sample(self) -> None:
         """This blocks for as long as py-spy takes."""
@@ -41,22 +45,24 @@ class Outsider:
         except spy.SpyError as error:
             self.trouble, self.reading = str(error), None
             return
-        main = spy.trainer(self.pid, threads)
+        main = _trainer(self.pid, threads)
         stack, now = main.stack() if main else (), time.monotonic()
-        wakeups, on_gpu = procfs.wakeups(self.pid, self.pid), uses_gpu(self.pid)
-        call = _call_in(stack)
+        tid = (main and main.os_thread_id) or self.pid
+        wakeups, on_gpu = procfs.wakeups(self.pid, tid), uses_gpu(self.pid)
+        call, workers = _call_in(stack), _worker_wakeups(self.pid)
         first, tick = not self.tick.at, self.tick
         moved = stack != self._stack and not first
         restless = not first and not on_gpu and wakeups - self._wakeups >= WAKEUPS_OF_PROGRESS
-        # Moving between lines is progress only if a call of torch.distributed is left or entered.
-        changed = (call is not None and (moved or restless)) or (
-            moved and _call_in(self._stack) is not None
-        )
+        names = _names_on_line(self.pid, stack)
+        waits = call is not None or ("wait" in names and "os" not in names)
+        # Moving between lines is progress only if a wait for the peers is left or entered.
+        changed = (waits and (moved or restless)) or (moved and self._waited)
+        changed |= not first and workers != self._workers
+        self._waited, self._workers = waits, workers
         changes = tick.changes + changed
         if changed:
             self.reading = None
         elif self.reading is None or moved:
-            names = _names_on_line(self.pid, stack)
             op = None if call is None else self._op(stack, call)
             self.reading = Reading(ASK_OPS.decode(), changes, [], op, names, names, 0, "", 0, None)
         self.tick = Tick(
@@ -66,6 +72,7 @@ class Outsider:
             now if moved else tick.moved_at,
             (),
             None,
+            trainer=0 if tid == self.pid else tid,
         )
         self._stack, self._wakeups, self.trouble = stack, wakeups, ""
         self._settle_identity(stack[call].function if call is not None else "", on_gpu)
@@ -74,7 +81,7 @@ class Outsider:
         rank, size = self.identity.rank, self.identity.world_size
         if call == "init_process_group":
             self.identity = Identity(rank, size, "joining", self.identity.master)
-        elif call or self.identity.phase != "starting" or _has_backend_threads(self.pid):
+        elif call or self.identity.phase != "starting" or any(_threads_named(self.pid, _BACKENDS)):
             timeout = DEFAULT_TIMEOUT_SECONDS if on_gpu else GLOO_TIMEOUT_SECONDS
             group = Group(GROUP, GROUP, "nccl" if on_gpu else "gloo", ((0, size, 1),), timeout)
             self.identity = Identity(rank, size, "joined", self.identity.master, groups=(group,))
@@ -97,12 +104,27 @@ class Outsider:
     def _arguments(self, index: int) -> list[dict[str, str]]:
         """The locals of a frame and of its caller. Only a peer's number leaves the node."""
         with contextlib.suppress(spy.SpyError):
-            main = spy.trainer(self.pid, spy.dump(self.pid, with_locals=True))
+            main = _trainer(self.pid, spy.dump(self.pid, with_locals=True))
             if main and len(frames := main.frames[index : index + 2]) == 2:
                 return [
                     {each.name: each.repr or "" for each in frame.locals or ()} for frame in frames
                 ]
         return [{}, {}]
+
+
+def _trainer(pid: int, threads: list[spy.Thread]) -> spy.Thread | None:
+    """The main thread, unless that runs none of the user's code, as in Ray, or only joins one."""
+    main = spy.main_thread(pid, threads)
+    stack = main.stack() if main else ()
+    joins = any(f.function == "join" and f.file.endswith("threading.py") for f in stack[:2])
+    if _call_in(stack) is not None or (_is_users(stack) and not joins):
+        return main
+    others = [t for t in threads if t is not main and t.os_thread_id and _is_users(t.stack())]
+    return max(others[::-1], key=lambda t: _call_in(t.stack()) is not None, default=main)
+
+
+def _is_users(stack: Stack) -> bool:
+    return any(ownership(frame.file) == USER for frame in stack)
 
 
 def _call_in(stack: Stack) -> int | None:
@@ -114,11 +136,15 @@ def _call_in(stack: Stack) -> int | None:
     return next(iter(setups[-1:] + calls), None)
 
 
-def _has_backend_threads(pid: int) -> bool:
-    names = (
-        procfs.read(f"{procfs.task(pid, tid)}/comm") for tid in procfs.numbers_in(f"{pid}/task")
-    )
-    return any(b"gloo" in name or b"nccl" in name for name in names)
+def _threads_named(pid: int, pattern: bytes) -> Iterator[int]:
+    for tid in procfs.numbers_in(f"{pid}/task"):
+        if re.search(pattern, procfs.read(f"{procfs.task(pid, tid)}/comm")):
+            yield tid
+
+
+def _worker_wakeups(pid: int) -> int:
+    """gloo's workers wake for each collective, even one that is too brief for a sample to show."""
+    return sum(procfs.wakeups(pid, tid) for tid in _threads_named(pid, b"gloo_runloop"))
 
 
 def _names_on_line(pid: int, stack: Stack) -> tuple[str, ...]:

@@ -58,8 +58,8 @@ def executable() -> str:
     return beside or next((str(f.locate()) for f in files if f.name == "py-spy"), "py-spy")
 
 
-def trainer(pid: int, threads: list[Thread]) -> Thread | None:
-    """The main thread. Before Python 3.11 py-spy has no kernel ids, but lists that one last."""
+def main_thread(pid: int, threads: list[Thread]) -> Thread | None:
+    """Before Python 3.11 py-spy has no kernel ids, but lists that one last."""
     main = next((thread for thread in threads if thread.os_thread_id == pid), None)
     return main or next(reversed(threads), None)
 

@@ -59,7 +59,7 @@ def _child_name(pid: int, stat: procfs.Stat) -> str:
 
 def _child_stack(pid: int, link: ProbeLink | None) -> Stack:
     try:
-        main = spy.trainer(pid, spy.dump(pid))
+        main = spy.main_thread(pid, spy.dump(pid))
         return main.stack() if main else ()
     except spy.SpyError:
         if link is None:
@@ -81,7 +81,7 @@ def _spied(
 ) -> Iterator[Task]:
     known = {thread.ident: thread for thread in threads}
     spied = [thread for thread in spy.dump(pid) if not _is_probe(thread.stack())]
-    main, tids = spy.trainer(pid, spied), procfs.numbers_in(f"{pid}/task")
+    main, tids = spy.main_thread(pid, spied), procfs.numbers_in(f"{pid}/task")
     for thread in spied:
         own = known.get(thread.thread_id)
         tid = pid if thread is main else thread.os_thread_id or 0

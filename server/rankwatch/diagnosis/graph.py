@@ -75,9 +75,11 @@ class WaitGraph:
         ranks = self._snapshot.ranks
         counts: dict[str, dict[int, int]] = defaultdict(dict)
         for number, rank in ranks.items():
-            if len(rank.process.recorded) < len(rank.process.groups):
-                for group, count in zip(rank.process.groups, rank.pulse.counters, strict=False):
-                    if group not in rank.process.recorded:
+            # The counters of a destroyed group were last read a moment before its end.
+            process = rank.process
+            if len(process.recorded) < len(process.groups) and process.phase != "left":
+                for group, count in zip(process.groups, rank.pulse.counters, strict=False):
+                    if group not in process.recorded:
                         counts[group][number] = count
         if not counts:
             return
