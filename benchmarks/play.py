@@ -1,6 +1,4 @@
-"""Plays JOBS synthetic jobs of RANKS ranks for SECONDS, and prints when the stall at STALL_AT
-struck.
-"""
+"""play.py NAME JOBS RANKS SECONDS STALL_AT plays synthetic jobs, and prints when one stalled."""
 
 import asyncio
 import gc

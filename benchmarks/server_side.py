@@ -48,14 +48,13 @@ def play(rig, server, name, ranks, seconds, stall_at=0, jobs=1):
 def ingest(rig):
     for count, ranks in (1, RANKS), (1000, 8):
         server = Server(rig, db=f"sqlite:///{rig.folder}/db{count}")
-        player = play(rig, server, "job", ranks, 120, jobs=count)
+        player = play(rig, server, "job", ranks, 150, jobs=count)
         until(
             lambda server=server, count=count: server.http.get("/healthz").json()["jobs"] == count
         )
-        time.sleep(
-            25 if count == 1 else 45
-        )  # Until the search for stragglers runs, and sampling has slowed.
-        load = shares(lambda server=server: cpu_seconds(server.process.pid), 3, 10)
+        # Until the search for stragglers runs, and sampling has slowed.
+        time.sleep(25 if count == 1 else 45)
+        load = shares(lambda server=server: cpu_seconds(server.process.pid), 3, 14)
         assert server.get("/incidents")["items"] == []
         what = f"{count:,} job{'s' * (count > 1)} of {ranks:,} ranks"
         yield (
@@ -166,7 +165,7 @@ def large_stall(rig):
             "stall to webhook, 8 ranks",
             f"{_delay(server, 'small', play(rig, server, 'small', 8, 12, 2)):.2f} s",
         )
-        large = play(rig, server, "large", RANKS, 300, 30)
+        large = play(rig, server, "large", RANKS, 300, 36)
         job = until(lambda: (job := server.job("large"))["world_size"] == RANKS and job)["id"]
         time.sleep(8)
         yield from _time_pages(
@@ -182,7 +181,7 @@ def large_stall(rig):
         until(
             lambda: (
                 server.job("large")["state"] != "running"
-                or time.time() - started_at(server, job) > 28
+                or time.time() - started_at(server, job) > 34
             )
         )
         beside = play(rig, server, "beside", 8, 14, 1)
@@ -226,7 +225,7 @@ def large_stall(rig):
                 spread(
                     [
                         timed(lambda command=command: rig.call(command, "large", env=server.env))
-                        for _ in range(3)
+                        for _ in range(7)
                     ]
                 ),
             )
@@ -235,6 +234,10 @@ def large_stall(rig):
             query = "SELECT length(packed) FROM dumps WHERE id = ?"
             [size] = db.execute(query, [incident["dump_id"]]).fetchone()
         yield "the stored stacks of all ranks", f"{size / 1e3:.0f} kB"
+        large.kill()
+        server.kill()
+        server.start()
+        yield from _time_pages(server, "stored", [f"/jobs/{job}", f"/jobs/{job}/ranks/77"])
 
 
 def started_at(server, job):
@@ -242,9 +245,9 @@ def started_at(server, job):
 
 
 def _time_pages(server, state, paths):
-    """Each is asked for 20 times, in turn with the others, as several viewers would."""
+    """Each is asked for 40 times, in turn with the others, as several viewers would."""
     times, sizes = {path: [] for path in paths}, {}
-    for _ in range(20):
+    for _ in range(40):
         for path in paths:
             answer = server.http.get(path, headers={"hx-request": "true"}).raise_for_status()
             times[path].append(1000 * answer.elapsed.total_seconds())
@@ -254,7 +257,7 @@ def _time_pages(server, state, paths):
         shown = re.sub(r"[0-9a-f]{21}", "ID", path)
         yield (
             f"{state}: {shown}",
-            f"median {statistics.median(each):.0f} ms, p95 {sorted(each)[18]:.0f} ms, "
+            f"median {statistics.median(each):.0f} ms, p95 {sorted(each)[37]:.0f} ms, "
             f"{sizes[path] / 1e3:.0f} kB",
         )
 

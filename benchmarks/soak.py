@@ -1,12 +1,15 @@
 """Long checks of the verdicts. They are not timings, so other work may run beside them."""
 
 import contextlib
+import subprocess
 import time
 
-from rig import JOBS, RANKWATCH, Receiver, Server, torchrun
+from rig import JOBS, RANKWATCH, Receiver, Server, children_of, torchrun
 
 from rankwatch.simulation.faults import FAULTS, HARMLESS
 from rankwatch.simulation.trial import random_trial
+
+from benchmarks.measuring import mebibytes
 
 PAUSES = (
     "checkpoint evaluation compilers upload checkpoint_in_thread polled_child slow_sample "
@@ -39,7 +42,13 @@ def healthy_soak(rig):
             "pauses",
             *PAUSES.split() * 2,
         ]
-        code = rig.start(command, server.env | {"PAUSE_SECONDS": "45"}).wait()
+        run, sizes = rig.start(command, server.env | {"PAUSE_SECONDS": "45"}), []
+        while (code := run.poll()) is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                run.wait(120)
+            with contextlib.suppress(OSError, IndexError):  # It has ended.
+                sizes.append(f"{mebibytes(children_of(run.pid)[1], 'VmRSS'):.1f}")
+        yield "the agent's resident MiB, every two minutes", " ".join(sizes)
         yield (
             "the job",
             f"ran for {(time.monotonic() - began) / 60:.1f} min, and exited with {code}",

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import signal
+import sys
 import time
+from pathlib import Path
 
-from rig import RANKWATCH, Receiver, Server, free_port, torchrun, until
+from rig import RANKWATCH, Receiver, Server, free_port, start_tasks, torchrun, until
 
 from benchmarks.measuring import HERE, PEERS, spread, timed
 
@@ -82,6 +84,21 @@ def ft_launcher(rig):
     )
 
 
+def torchfrtrace(rig):
+    """It has dumps to read only once the op's timeout has passed, by default 10 minutes on NCCL."""
+    for task in start_tasks(rig, None, "", "hangs.py dumps_after_timeout", 4, wrap=False):
+        task.wait(90)
+    (rig.folder / "dumps").mkdir()
+    for dump in rig.folder.glob("trace_*"):
+        dump.rename(rig.folder / "dumps" / dump.name)
+    peer, answers = Path(sys.executable).with_name("torchfrtrace"), []
+    times = [
+        timed(lambda: answers.append(rig.call("dumps", "--prefix", "trace_", program=peer)))
+        for _ in range(3)
+    ]
+    yield f"on 4 ranks' dumps, after the timeout (exit code {answers[0].returncode})", spread(times)
+
+
 def attach(rig):
     launcher = rig.start([*torchrun(8), WORKLOADS, "fault", "idle"])
     fault_time(rig)
@@ -92,4 +109,4 @@ def attach(rig):
     yield "attach to 8 ranks", spread(times)
 
 
-ALL = [fault_to_webhook, ft_launcher, attach]
+ALL = [fault_to_webhook, ft_launcher, torchfrtrace, attach]

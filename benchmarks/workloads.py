@@ -11,11 +11,8 @@ import torch.distributed as dist
 def fault():
     """Train for a while, note the time, and fail in the way that the command line names."""
     dist.init_process_group("gloo")
-    rank, kind, groups = (
-        dist.get_rank(),
-        sys.argv[2],
-        [dist.new_group([0, 1]), dist.new_group([0, 1])],
-    )
+    rank, kind = dist.get_rank(), sys.argv[2]
+    groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
     beat = lambda: None  # noqa: E731 - replaced below
     if "ft" in sys.argv:
         from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient
@@ -42,9 +39,7 @@ def fault():
 
 
 def tiny_collectives():
-    """Prints the wall time of an op in microseconds, and the share of a core that other threads
-    took.
-    """
+    """Prints an op's wall time in microseconds, and the share of a core of other threads."""
     dist.init_process_group("gloo")
     tensor, ops = torch.ones(1), 0
     for _ in range(3000):
