@@ -1,5 +1,6 @@
 """The template engine, and the headers that every page has."""
 
+import functools
 import hashlib
 from datetime import datetime
 from http import HTTPStatus
@@ -41,37 +42,44 @@ def _assets_version() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 
-_templates = Environment(
-    loader=PackageLoader("rankwatch.web"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    auto_reload=False,
-)
-_templates.globals["assets"] = _assets_version()
-_templates.filters.update(
-    since=_since,
-    duration=wording.duration,
-    rank_list=wording.rank_list,
-    ranks=wording.ranks_text,
-    byte_rate=wording.byte_rate,
-    short_file=places.short_file,
-    suspect=_SUSPECTS.get,
-    number="{:,}".format,
-    percent="{:.0%}".format,
-)
+@functools.cache
+def _templates(root: str) -> Environment:
+    """Macros get `root` as a global. Imported with a page's context, they would keep that alive."""
+    templates = Environment(
+        loader=PackageLoader("rankwatch.web"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.globals.update(root=root, assets=_assets_version())
+    templates.filters.update(
+        since=_since,
+        duration=wording.duration,
+        rank_list=wording.rank_list,
+        ranks=wording.ranks_text,
+        byte_rate=wording.byte_rate,
+        short_file=places.short_file,
+        suspect=_SUSPECTS.get,
+        number="{:,}".format,
+        percent="{:.0%}".format,
+    )
+    return templates
 
 
 def render(request: Request, template: str, status: int = 200, **context: Any) -> HTMLResponse:
     """htmx's polls get only the part of a page that changes."""
     root, query = request.app.state.config.path_prefix, request.url.query
     context = {"problems": (), "polling": False, "section": "", "viewer": None, **context}
-    html = _templates.get_template(template).render(
-        layout="fragment.html" if "hx-request" in request.headers else "layout.html",
-        root=root,
-        here=request.url.path + (query and f"?{query}"),
-        **context,
+    html = (
+        _templates(root)
+        .get_template(template)
+        .render(
+            layout="fragment.html" if "hx-request" in request.headers else "layout.html",
+            here=request.url.path + (query and f"?{query}"),
+            **context,
+        )
     )
     return HTMLResponse(html, status, HEADERS)
 
