@@ -96,7 +96,8 @@ def torchfrtrace(rig):
         timed(lambda: answers.append(rig.call("dumps", "--prefix", "trace_", program=peer)))
         for _ in range(3)
     ]
-    yield f"on 4 ranks' dumps, after the timeout (exit code {answers[0].returncode})", spread(times)
+    outcome = "fails on" if answers[0].returncode else "reads"
+    yield f"after the timeout, it {outcome} the dumps of 4 gloo ranks in", spread(times)
 
 
 def attach(rig):
