@@ -1,8 +1,10 @@
 """Real gloo jobs that hang or crash, each judged by its first alert."""
 
+import fcntl
 import re
 import signal
 import subprocess
+import time
 from typing import NamedTuple
 
 import pytest
@@ -64,6 +66,7 @@ HANGS = {
     "raises_and_cleans_up": Hang("crashed", [1], ("KeyError",)),
     "raises_after_a_caught_exit": Hang("crashed", [1], ("KeyError",)),
     "segfault": Hang("crashed", [1], ("SIGSEGV",)),
+    "interrupted": Hang("crashed", [1], ("KeyboardInterrupt", "who sent the signal")),
     "hard_exit": Hang("crashed", [1], ("code 3",)),
     "fewer_batches": Hang("crashed", [0], ("code 0",)),
     "straggler": Hang("straggler", [1], (r"\d+% longer",)),
@@ -127,6 +130,7 @@ def test_output_that_nobody_reads_is_named(rig, server, name):
 UNDER_TORCHRUN = {
     "blocked": Hang("blocked", [1], ("printed: opening shard",)),
     "aborts": Hang("crashed", [1], ("SIGABRT",)),
+    "interrupted": HANGS["interrupted"],
     "ends_without_joining": Hang("rendezvous", [1], ("exited with code 0.* without joining",)),
 }
 
@@ -145,6 +149,21 @@ def test_dead_node_is_blamed_not_its_waiters(rig, server, name):
     assert (incident["kind"], incident["culprit_nodes"]) == ("node_lost", ["node-1"])
     rig.send(signal.SIGCONT, b"RIG_NODE=1.")
     assert server.alert(name, "resolved")["id"] == incident["id"]
+
+
+def test_hang_inside_graphs_is_told_from_their_replay(rig, server, name):
+    tasks = start_tasks(rig, server, name, "hangs.py replays_graphs", options=["--busy-after", "3"])
+    until(lambda: "no collective" in server.job(name)["note"], explain=rig.output)
+    time.sleep(8)
+    assert server.incidents(name) == []
+    with open(rig.folder / "gpu") as gpu:
+        fcntl.flock(gpu, fcntl.LOCK_EX)
+        incident = server.alert(name, rig=rig)
+    says = ("waited for its GPU", *line_of("hangs.py", "in the graph"))
+    assert_names(incident, "replays_graphs", Hang("unexplained", [], says))
+    assert server.alert(name, "resolved")["resolution"] == "the job went on"
+    (rig.folder / "end").touch()
+    assert [task.wait(90) for task in tasks] == [0, 0]
 
 
 def test_pause_that_the_job_came_back_from_is_learnt_for_later_runs(rig, server, name):

@@ -47,6 +47,14 @@ def test_torch_without_a_flight_recorder(rig, server, name, name_of_torch, progr
     assert_names(server.alert(name, rig=rig), program, hang._replace(says=hang.says[:1]))
 
 
+@pytest.mark.parametrize("name_of_torch", ["torch-1.12", "torch-2.4"])
+def test_old_python_tells_one_long_call_from_many_short_ones(rig, name_of_torch):
+    source = {"PYTHONPATH": str(JOBS.parents[1] / "agent")}
+    done = rig.call(JOBS / "device_wait.py", program=environment(name_of_torch), env=source)
+    in_a_loop, at_rest = map(float, done.stdout.split())
+    assert (done.returncode, in_a_loop, at_rest > 0) == (0, 0, True), done
+
+
 def frameworks(tool="python"):
     return environment("frameworks").with_name(tool)
 

@@ -26,6 +26,7 @@ PEER_GONE = "DistBackendError: NCCL error: ncclRemoteError"
 WATCHDOG = {"output": (Line("Watchdog caught collective operation timeout", 0),)}
 BACKWARD = (Frame("/v/site-packages/torch/autograd/graph.py", 8, "_engine_run_backward"), *at(3))
 IN_BARRIER = (Frame("/v/torch/distributed/distributed_c10d.py", 8, "barrier"), *at(3))
+IN_REPLAY = (Frame("/v/site-packages/torch/cuda/graphs.py", 8, "replay"), *at(3))
 GPU = Gpu("3b:00", "GPU 3 (H100)", (PID,), "0% busy, 70 W")
 XID = {"hardware": Hardware((GPU,), (Line("NVRM: Xid (PCI:0000:3b:00): 79, fell", 0),))}
 OTHERS_XID = {"hardware": Hardware((GPU,), (Line("NVRM: Xid (PCI:0000:9a:00): 79, fell", 0),))}
@@ -37,6 +38,10 @@ def sized(elements, name="all_reduce"):
 
 def done(each):
     return syncs(op(6), finished=(each,))
+
+
+def copies(seconds, **more):
+    return syncs(names=("copy_",), seconds=9999, device_seconds=seconds, **more)
 
 
 CASES = {
@@ -55,6 +60,12 @@ CASES = {
             snapshot([syncs(op(5)), rank(answered=False, line=9), idle()]),
         ),
         "waiters_are_in_a_custom_kernel": ([2], snapshot([syncs(), syncs(), idle()])),
+        "waiters_replay_a_graph": ([1], snapshot([syncs(names=(), frames=IN_REPLAY), idle()])),
+        "waiters_copy_behind_a_graph": ([1], snapshot([copies(20), idle()])),
+        "culprit_reads_on_a_line_that_copies": (
+            [1],
+            snapshot([syncs(op(5)), copies(20, busy=False, wait="file")]),
+        ),
         "old_posted_receive_is_no_wait": (
             [1],
             snapshot([syncs(op(5)), rank(transfer("recv", 0, overtaken=True), wait="file")]),
@@ -172,6 +183,10 @@ CASES = {
     },
     "unexplained": {
         "culprit_has_no_agent": ([1], snapshot([syncs(op(5)), None])),
+        "all_hang_inside_a_graph": (
+            [],
+            snapshot([syncs(seconds=9999, device_seconds=301), copies(301)]),
+        ),
         "watchdogs_victims_are_not_culprits": (
             [],
             snapshot([rank(ending=ended(code=-6).ending, node=WATCHDOG)] * 2, final=True),
@@ -184,6 +199,10 @@ CASES = {
     None: {
         "graph_replay_spinning": (None, snapshot([syncs(seconds=9999)] * 2)),
         "graph_replay_with_blocking_sync": (None, snapshot([syncs(busy=False, seconds=9999)] * 2)),
+        "long_queue_of_graphs": (None, snapshot([copies(200)] * 2)),
+        "one_rank_still_replays": (None, snapshot([copies(999), syncs(seconds=9999)])),
+        "long_copy_on_the_cpu": (None, snapshot([copies(999)] * 2, "gloo")),
+        "graph_was_suspended": (None, snapshot([copies(999)] * 2, resumed_at=NOW - 20)),
         "gpu_evaluation_on_one_rank": (None, snapshot([syncs(op(5)), syncs(busy=False)])),
         "reading_weights_in_d_state": (None, snapshot([syncs(op(5)), works(state="D")])),
         "learnt_pause": (

@@ -7,7 +7,7 @@ import time
 import pytest
 from conftest import require
 from rig import JOB_PYTHON, JOBS, RANKWATCH, free_port, torchrun, until
-from test_hangs import HANGS, assert_names
+from test_hangs import HANGS, Hang, assert_names
 
 STALL_AFTER = 6
 SERVICE, JOB = b"RIG_PART=service", b"RIG_PART=job"
@@ -35,10 +35,10 @@ def under_torchrun(program):
     return f"{' '.join(torchrun(2))} {JOBS}/hangs.py {program}"
 
 
-def start_tasks(start, program):
+def start_tasks(start, program, file="hangs.py"):
     shared = f"MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()} WORLD_SIZE=2"
     for rank in 0, 1:
-        start(f"{shared} RANK={rank} {JOB_PYTHON} {JOBS}/hangs.py {program}")
+        start(f"{shared} RANK={rank} {JOB_PYTHON} {JOBS}/{file} {program}")
 
 
 def until_both_advance(server, name):
@@ -95,3 +95,17 @@ def test_job_with_every_rank_terminated_is_cancelled(rig, server, name, start):
         rig.send(number, JOB)
     assert until(lambda: (job := server.job(name))["ended_at"] and job)["state"] == "cancelled"
     assert server.incidents(name) == []
+
+
+@pytest.mark.parametrize("program", ["preemptible", "preempted_by_exception", "preempted_by_flag"])
+def test_job_that_handles_its_preemption_pages_nobody(rig, server, name, start, program):
+    start_tasks(start, program, "healthy.py")
+    until_both_advance(server, name)
+    rig.send(signal.SIGTERM, JOB)
+    until(lambda: server.job(name)["ended_at"])
+    assert server.incidents(name) == []
+
+
+def test_rank_that_gives_up_is_blamed_though_it_handles_preemption(rig, server, name, start):
+    start(under_torchrun("gives_up_though_preemptible"))
+    assert_names(server.alert(name), "gives_up_though_preemptible", Hang("crashed", [1]))

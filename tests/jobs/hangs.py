@@ -21,7 +21,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from training import join, main, shared_path, train
+from training import gpu_stand_in, join, main, shared_path, train
 
 
 def blocked():
@@ -451,6 +451,31 @@ def dumps_after_timeout():
         time.sleep(0.1)
     with open(shared_path(f"trace_{rank}"), "wb") as file:
         file.write(torch._C._distributed_c10d._dump_fr_trace(True, False, False))
+
+
+def interrupted():
+    if join() == 1:
+        signal.raise_signal(signal.SIGINT)  # culprit
+    train()
+
+
+def gives_up_though_preemptible():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    rank = join()
+    train(60)
+    if rank == 1:
+        sys.exit(1)  # culprit
+    train()
+
+
+def replays_graphs():
+    """No counter moves, and all time passes in one C call, which lasts while a file is locked."""
+    join(gpu_stand_in())
+    synchronize, usleep = fcntl.flock, ctypes.CDLL(None).usleep
+    with open(shared_path("gpu"), "a") as gpu:
+        while not os.path.exists(shared_path("end")):
+            synchronize(gpu, fcntl.LOCK_SH | usleep(300_000))  # in the graph
+            fcntl.flock(gpu, fcntl.LOCK_UN)
 
 
 def on_cue():

@@ -237,5 +237,27 @@ def preemptible():
     train(100_000)
 
 
+def preempted_by_exception():
+    class Handler:
+        def __call__(self, *_):
+            raise InterruptedError("preempted")
+
+    signal.signal(signal.SIGTERM, Handler())
+    join()
+    train(100_000)
+
+
+def preempted_by_flag():
+    """The ranks agree on when to stop, and rank 0 takes its time to save."""
+    flag = torch.zeros(1)
+    signal.signal(signal.SIGTERM, lambda *_: flag.fill_(1))
+    rank, agreed = join(), torch.zeros(1)
+    while not agreed:
+        train(2)
+        dist.all_reduce(agreed.copy_(flag))
+    compute(3 * (rank == 0))
+    sys.exit(3)
+
+
 if __name__ == "__main__":
     main(globals())

@@ -34,8 +34,14 @@ def _read(path):
         return ""
 
 
-def join(**options):
-    dist.init_process_group("gloo", **options)
+def gpu_stand_in():
+    """gloo under another name, which the diagnosis takes for a GPU's back end."""
+    dist.Backend.register_backend("standin", dist.ProcessGroupGloo, devices=["cpu"])
+    return "standin"
+
+
+def join(backend="gloo", **options):
+    dist.init_process_group(backend, **options)
     train(10)
     return dist.get_rank()
 

@@ -194,6 +194,7 @@ class Inspector:
             call=reading.call,
             names=reading.names,
             nearby=reading.nearby,
+            device_seconds=reading.device_seconds,
             joins=reading.joins,
             lock_file=redact(reading.lock_file)[:MAX_TEXT_CHARS],
             groups_made=reading.groups_made,

@@ -13,6 +13,7 @@ from rankwatch.agent import inside_stacks, redaction
 from rankwatch.probe import secrets
 from rankwatch.probe.line import ASK_RESCUE, MAX_UNSENT_BYTES, peer_pid
 from rankwatch.wire.observations import (
+    Amount,
     Count,
     ExitCode,
     Frame,
@@ -79,6 +80,7 @@ class Reading(Struct, tag="reading"):
     pending: tuple[Op, ...] = ()
     finished: tuple[Op, ...] = ()
     coroutines: Stack = ()
+    device_seconds: Amount = 0
 
 
 class End(Struct, tag="end"):
@@ -86,6 +88,7 @@ class End(Struct, tag="end"):
     frames: Stack
     code: ExitCode | None = None
     error: str = ""
+    in_handler: bool = False
 
 
 class Secrets(Struct, tag="secrets"):

@@ -14,6 +14,8 @@ class Stat(NamedTuple):
     cpu_seconds: float
     reaped_cpu_seconds: float
     threads: int
+    caught_signals: int
+    """A mask, whose lowest bit is signal 1."""
     wait_status: int
 
 
@@ -70,6 +72,7 @@ def stat(path: int | str) -> Stat | None:
         cpu_seconds=(int(fields[11]) + int(fields[12])) / TICKS_PER_SECOND,
         reaped_cpu_seconds=(int(fields[13]) + int(fields[14])) / TICKS_PER_SECOND,
         threads=int(fields[17]),
+        caught_signals=int(fields[31]),
         wait_status=int(fields[49]) if len(fields) > 49 else 0,
     )
 

@@ -9,12 +9,14 @@ from rankwatch.agent.outsider import Outsider
 from rankwatch.agent.probe_link import End, Identity, ProbeLink, Tick
 from rankwatch.agent.stillness import MIN_SECONDS, Habit
 from rankwatch.agent.tcp import Connection
+from rankwatch.probe.ending import PREEMPTION_SIGNALS
 from rankwatch.wire.observations import Pace, Process, Pulse, Standstill
 
 SILENT_SECONDS = 2.0
 FAMILY_SECONDS = 10.0
 # An alert is due at --stall-after, and its evidence takes about this long to gather.
 EVIDENCE_SECONDS = 2.0
+_PREEMPTION_MASK = sum(1 << number - 1 for number in PREEMPTION_SIGNALS)
 
 
 class Rank:
@@ -32,6 +34,7 @@ class Rank:
         """Set during a standstill."""
         self.family: list[int] = []
         self.state = "S"
+        self.preemptible = False
         self._habit = Habit(stall_after - EVIDENCE_SECONDS)
         self._threshold = MIN_SECONDS
         self._has_paused = False
@@ -121,6 +124,7 @@ class Rank:
         elif stat.state != self.state:
             self.state, self._state_since = stat.state, now
         if stat and now - self._usage_at > 0.9:
+            self.preemptible |= bool(stat.caught_signals & _PREEMPTION_MASK)
             self._measure_usage(now, ranks, stat)
         return Pulse(
             self.pid,

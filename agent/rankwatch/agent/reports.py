@@ -57,6 +57,8 @@ class Reports:
             ordered=self._orders.explains_end(at, raised=bool(end and end.error)),
             dismissed=self._output.dismissed.get(rank.pid, math.inf) <= at + SIMULTANEOUS_SECONDS,
             first_to_fail=blamed is not None or rank.pid == self._census.root,
+            preemptible=rank.preemptible,
+            in_handler=bool(end and end.in_handler),
         )
 
     def _new_endings(self) -> dict[int, Ending]:

@@ -5,18 +5,29 @@ from __future__ import annotations
 import dis
 import functools
 import os
+import signal
 import sys
 import threading
 import time
 import traceback
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 from . import frames
 from .ownership import RUNTIME, ownership
 
 MAX_MESSAGE_CHARS = 2000
+PREEMPTION_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU
 _SHUTDOWN = getattr(getattr(threading, "_shutdown", None), "__code__", None)
+
+
+def _is_in_handler(stack: Iterable[FrameType]) -> bool:
+    """Whether a frame is that of the script's handler of a scheduler's signal."""
+    handlers: list[Any] = [signal.getsignal(number) for number in PREEMPTION_SIGNALS]
+    # A handler is a function, a method, a partial of one, or an object that can be called.
+    functions = [f for h in handlers for f in (h, getattr(h, "func", None), type(h).__call__)]
+    codes = [getattr(function, "__code__", None) for function in functions]
+    return any(frame.f_code is code for frame in stack for code in codes)
 
 
 def describe_error(error: BaseException | None) -> dict[str, Any]:
@@ -76,6 +87,7 @@ class Ending:
             "at": time.monotonic(),
             "code": code & 0xFF if isinstance(code, int) else int(code is not None),
             "frames": frames.describe(caller),
+            "in_handler": _is_in_handler(frames.walk(caller)),
             # mp.spawn and Hydra catch the exception, and call exit while they handle it.
             **(describe_error(sys.exc_info()[1]) if code else {}),
         }
@@ -108,12 +120,12 @@ class Ending:
         if script and dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN"):
             return {**ending, "code": 0}  # It ran to its last line.
         error = getattr(sys, "last_value", None)
-        tracebacks = traceback.walk_tb(error.__traceback__ if error else None)
-        is_uncaught = any(frame is script for frame, _ in tracebacks)
+        unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
+        is_uncaught = script in unwound
         # An exit call may have been caught long ago. Then the script has moved on since.
         if self.call and not is_uncaught and (self.repeated or not last or self._is_fresh(last[0])):
             return self.call
-        return {**ending, **describe_error(error)}
+        return {**ending, **describe_error(error), "in_handler": _is_in_handler(unwound)}
 
     def _is_fresh(self, last: tuple[str, int, str]) -> bool:
         return last in self.call["frames"] or time.monotonic() - self.call["at"] < 1

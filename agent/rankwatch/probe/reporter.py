@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any
 
 from . import calls, frames, groups, recorder, rescue
+from .device_wait import DeviceWait
 from .ending import Ending, handled_error
 from .line import ASK_HISTORY, ASK_OPS, ASK_RESCUE, Line, peer_pid
 from .progress import Progress
@@ -32,6 +33,7 @@ class Reporter:
         self.ending = Ending(frames.current().get(threading.main_thread().ident or 0), self._end)
         self.ending.watch_exit_calls()
         self.main = threading.main_thread().ident or 0
+        self.device_wait = DeviceWait()  # The interpreter may point into it, also after a fork.
         self.active = self.unreadable = False
 
     def begin(self) -> None:
@@ -213,7 +215,10 @@ class Reporter:
 
     def _look(self, stack: list[FrameType], call: FrameType | None) -> dict[str, Any]:
         names, nearby = frames.names_near(stack[0]) if stack else ([], [])
+        on_main = stack and self.trainer.ident == self.main
+        waited = self.device_wait.seconds(stack[0], names, time.monotonic()) if on_main else 0
         return {
+            "device_seconds": waited,
             "call": calls.op_in(call, self.groups) if call else None,
             "names": names,
             "nearby": nearby,

@@ -139,6 +139,8 @@ class Inspection(Struct, frozen=True, omit_defaults=True, gc=False):
     names: tuple[Text, ...] = ()
     """Identifiers on the main thread's innermost line."""
     nearby: tuple[Text, ...] = ()
+    device_seconds: Amount = 0
+    """For how long the main thread has provably been inside one call that touches the GPU."""
     joins: int = 0
     lock_file: Text = ""
     groups_made: int = 0
@@ -222,6 +224,10 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     """Whether its launcher had signalled it by then."""
     first_to_fail: bool = False
     """Whether the launcher says so, or the rank has no launcher that could have ended it."""
+    preemptible: bool = False
+    """Whether it had a handler for a signal by which schedulers preempt."""
+    in_handler: bool = False
+    """Whether it raised or exited inside that handler."""
 
 
 class Process(Struct, frozen=True, omit_defaults=True, gc=False):

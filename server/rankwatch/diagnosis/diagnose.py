@@ -16,6 +16,7 @@ from rankwatch.diagnosis.rules import (
     straggler,
     transport,
     unexplained,
+    unrecorded,
 )
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.snapshot import Snapshot
@@ -36,6 +37,7 @@ RULES: tuple[Rule, ...] = (
     blocked.check,
     transport.check,
     slow.check,
+    unrecorded.check,
     unexplained.check,
     straggler.check,
 )

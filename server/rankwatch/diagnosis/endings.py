@@ -12,6 +12,15 @@ STOP_CODES = {
 }
 
 
+def signature(ending: Ending) -> object:
+    """Equal for ranks that ended alike."""
+    return ending.error.partition(":")[0] or ending.code, places.site(ending.frames)
+
+
+def is_interrupted(ending: Ending) -> bool:
+    return ending.error.startswith("KeyboardInterrupt")
+
+
 def how(ending: Ending) -> str:
     site = places.site(ending.frames)
     at = site and f" at {site}"
@@ -42,6 +51,11 @@ def advice_on(ending: Ending, node: str) -> tuple[str, Suspect]:
         and ending.code not in STOP_CODES
     ):
         return "Read that rank's own output. The other ranks were only ended after it.", "unknown"
+    if is_interrupted(ending) or (ending.code in STOP_CODES and not ending.frames):
+        return (
+            f"Find out who sent the signal on {node}: a scheduler, an eviction or a person.",
+            "environment",
+        )
     if ending.error:
         known = recognise(ending.error)
         return (known.remedy, known.suspect) if known else (f"Fix the exception at {site}.", "code")
@@ -49,11 +63,6 @@ def advice_on(ending: Ending, node: str) -> tuple[str, Suspect]:
         return (
             "SIGKILL most often comes from the out-of-memory killer: check `dmesg` on "
             f"{node} and the job's memory limit.",
-            "environment",
-        )
-    if ending.code in STOP_CODES and not ending.frames:
-        return (
-            f"Find out who sent the signal on {node}: a scheduler, an eviction or a person.",
             "environment",
         )
     if ending.code is not None and ending.code < 0 and not ending.frames:

@@ -65,6 +65,10 @@ class Situation:
     def still_seconds(self, number: int) -> float:
         return min(self.ranks[number].pulse.still_seconds, self.watched_seconds)
 
+    def device_seconds(self, number: int) -> float:
+        inspection = self.ranks[number].inspection
+        return min(inspection.device_seconds if inspection else 0, self.still_seconds(number))
+
     def held_seconds(self, meetings: Iterable[Meeting]) -> float:
         """For how long the first of these ops' waiters has been seen to wait."""
         return min(
@@ -140,14 +144,22 @@ class Situation:
             elif not inspection.answered:
                 mute.append(rank.number)
             elif stance.is_pinned(rank) and (
-                stance.is_in_work_wait(inspection)
-                or (self.on_gpu and stance.is_in_device_sync(inspection))
+                stance.is_in_work_wait(inspection) or self.waits_for_gpu(rank.number)
             ):
                 found.add(rank.number)
         if mute:  # Some CUDA calls wait with the GIL held. Such a rank stands where its peers do.
             waiting_at = {self.main_stack(number)[:1] for number in graph.ops} - {()}
             found.update(number for number in mute if self.main_stack(number)[:1] in waiting_at)
         return found
+
+    def waits_for_gpu(self, number: int) -> bool:
+        inspection = self.ranks[number].inspection
+        if inspection is None or not self.on_gpu:
+            return False
+        # A line that only copies counts once the rank has spun in that one call for a while.
+        return stance.is_in_device_sync(inspection) or (
+            self.device_seconds(number) > self.stall_after / 4 and self.conduct(number).working
+        )
 
     @cached_property
     def free(self) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from rankwatch.diagnosis import places
 from rankwatch.diagnosis.conduct import main_task
 from rankwatch.diagnosis.snapshot import Rank
+from rankwatch.probe.device_wait import is_sync
 from rankwatch.probe.frames import is_backward
 from rankwatch.wire.observations import Group, Inspection, Op
 
@@ -12,7 +13,6 @@ SETUP_OPS = frozenset({"init_process_group", "new_group", "split_group"})
 TEARDOWN_OP = "destroy_process_group"
 ROOTED_OPS = frozenset({"broadcast", "reduce", "gather", "scatter"})
 UNNAMED_OP = "a collective"
-_SYNC_NAMES = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "_cuda_synchronize"})
 _POLL_NAMES = frozenset({"is_completed", "done", "query"})
 
 
@@ -23,7 +23,8 @@ def is_pinned(rank: Rank) -> bool:
 
 
 def is_in_device_sync(inspection: Inspection) -> bool:
-    return not _SYNC_NAMES.isdisjoint(inspection.names)
+    main = main_task(inspection)
+    return is_sync(main.frames[0].file if main and main.frames else "", inspection.names)
 
 
 def is_in_store_wait(inspection: Inspection) -> bool:

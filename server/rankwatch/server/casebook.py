@@ -1,9 +1,9 @@
 """When a job's verdicts open, change and resolve an incident. One fault is one incident."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from rankwatch.diagnosis.snapshot import Pause, Snapshot
+from rankwatch.diagnosis.snapshot import Pause, Rank, Snapshot
 from rankwatch.diagnosis.verdict import WARNINGS, Assessment, Kind, Verdict
 
 REFRESH_PATIENCE_SECONDS = 2.0
@@ -35,11 +35,31 @@ class Case:
     history_of: tuple[int, ...] = ()
 
 
+class _Mark(NamedTuple):
+    """How far a rank had come when the job stood still."""
+
+    pid: int
+    changes: int
+    device_seconds: float
+
+    @classmethod
+    def of(cls, rank: Rank) -> "_Mark":
+        waited = rank.inspection.device_seconds if rank.inspection else 0
+        return cls(rank.process.pid, rank.pulse.changes, waited)
+
+    def is_passed_by(self, rank: Rank) -> bool:
+        before, look = self.changes if rank.process.pid == self.pid else 0, rank.inspection
+        if rank.pulse.changes >= before + CHANGES_TO_BE_BACK:
+            return True
+        # A job that replays graphs moves no counter, but it does come back from its GPU.
+        return look is not None and look.answered and look.device_seconds < self.device_seconds
+
+
 class Casebook:
     def __init__(self, case: Case | None = None) -> None:
         self.case = case
         self.pauses: dict[Pause, float] = {}
-        self._watched: dict[int, tuple[int, int]] = {}
+        self._watched: dict[int, _Mark] = {}
         self._asked_at: float | None = None
         self._asked_about: Kind | None = None
         self._differs_since: float | None = None
@@ -94,9 +114,7 @@ class Casebook:
         named = [*verdict.waiting[:MAX_WATCHED], *verdict.culprits[:MAX_WATCHED]] if verdict else []
         still = named or [number for number, rank in seen.ranks.items() if rank.pulse.standstill]
         ranks = [seen.ranks[number] for number in still or seen.ranks if number in seen.ranks]
-        self._watched = {
-            r.number: (r.process.pid, r.pulse.changes) for r in ranks[: 2 * MAX_WATCHED]
-        }
+        self._watched = {rank.number: _Mark.of(rank) for rank in ranks[: 2 * MAX_WATCHED]}
 
     def _is_back(self, seen: Snapshot, now: float) -> bool:
         """Only progress counts. A verdict can also vanish because its evidence did."""
@@ -109,11 +127,8 @@ class Casebook:
         if failing or now - self._calm_since < patience:
             return False
         return any(
-            (rank := seen.ranks.get(number))
-            and not rank.ending
-            and rank.pulse.changes
-            >= CHANGES_TO_BE_BACK + (changes if rank.process.pid == pid else 0)
-            for number, (pid, changes) in self._watched.items()
+            (rank := seen.ranks.get(number)) and not rank.ending and mark.is_passed_by(rank)
+            for number, mark in self._watched.items()
         )
 
     def _is_another_fault(self, case: Case, verdict: Verdict, attempt: int) -> bool:

@@ -93,9 +93,8 @@ def _shares_of_limit(
 
 def _is_innocent(situation: Situation, number: int, awaited: bool) -> bool:
     rank, conduct = situation.ranks[number], situation.conduct(number)
-    inspection = rank.inspection
     # With blocking synchronisation a rank is idle while its GPU works, as in a graph's replay.
-    if inspection and situation.on_gpu and stance.is_in_device_sync(inspection):
+    if situation.waits_for_gpu(number):
         return True
     if rank.process.phase != "starting" or awaited:
         return False

@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
-from msgspec.structs import replace
-
 from rankwatch.diagnosis import places, quotes, stance
-from rankwatch.diagnosis.endings import STOP_CODES, advice_on, how
+from rankwatch.diagnosis.endings import STOP_CODES, advice_on, how, is_interrupted, signature
 from rankwatch.diagnosis.evidence import by_class, classes, conclude, who
 from rankwatch.diagnosis.known_messages import recognise
+from rankwatch.diagnosis.orders import with_inferred_orders
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.snapshot import Rank
 from rankwatch.diagnosis.verdict import Hold, Verdict
@@ -30,10 +29,8 @@ def check(situation: Situation) -> Verdict | Hold | None:
     endings = dict(_endings(situation))
     if not endings:
         return None
-    # Where no agent sees an order to stop, it shows as most ranks ended by such a signal.
-    signalled = [number for number, ending in endings.items() if ending.code in STOP_CODES]
-    if 2 * len(signalled) > len(situation.ranks) and not situation.sees_signals:
-        endings |= {number: replace(endings[number], first_to_fail=False) for number in signalled}
+    if not situation.sees_signals:
+        endings = with_inferred_orders(situation, endings)
     roles: dict[Role, list[Rank]] = defaultdict(list)
     for number, ending in endings.items():
         roles[_role(situation.ranks[number], ending)].append(situation.ranks[number])
@@ -71,7 +68,9 @@ def _role(rank: Rank, ending: Ending) -> Role:
         known = quotes.reason_for_abort(rank.node)
     if known and known.role not in ("cause", "stop"):
         return known.role
-    if ending.ordered or ending.dismissed or (known and known.role == "stop"):
+    # Ctrl-C reaches the whole command. An agent that sees signals knows when it did not.
+    alone = is_interrupted(ending) and ending.first_to_fail and rank.node.sees_signals
+    if ending.ordered or ending.dismissed or (known and known.role == "stop" and not alone):
         return (
             "left"
             if rank.process.phase == "left" and ending.dismissed and not ending.error
@@ -112,14 +111,10 @@ def _first(
         return [
             rank
             for rank in failed
-            if _signature(endings[rank.number]) == _signature(first)
+            if signature(endings[rank.number]) == signature(first)
             and (first.frames or _ended_at(rank) - first_failure < 0.05)
         ]
     return _waited_for(situation, roles["left"] + roles["stopped"], endings)
-
-
-def _signature(ending: Ending) -> object:
-    return ending.error.partition(":")[0] or ending.code, places.site(ending.frames)
 
 
 def _waited_for(situation: Situation, ended: list[Rank], endings: dict[int, Ending]) -> list[Rank]:
@@ -161,7 +156,7 @@ def _aftermath(
         )
 
     victims = [rank.number for role in ("peer_gone", "timeout") for rank in roles[role]]
-    yield from by_class(classes(victims, lambda n: _signature(endings[n])), describe)
+    yield from by_class(classes(victims, lambda n: signature(endings[n])), describe)
     if rest := [n for n in endings if n not in {*victims, *culprits} and endings[n].code]:
         yield f"{ranks_text(rest)} {agree(rest, 'was', 'were')} ended afterwards"
 

@@ -56,7 +56,7 @@ def pauses(situation: Situation) -> dict[Pause, float]:
     held = situation.held_seconds(meetings)
     for number in numbers[:64]:
         conduct = situation.conduct(number)
-        if conduct.idle_seconds > situation.stall_after / 2:
+        if conduct.idle_seconds > situation.stall_after / 2 and not situation.waits_for_gpu(number):
             found[conduct.pause(working=False)] = conduct.idle_seconds
         elif conduct.working and held > situation.busy_limit(meetings) / 2:
             found[conduct.pause(working=True)] = held
