@@ -45,6 +45,7 @@ def _op(entry: Entry, group: str, ranks: Sequence[int], now_ns: int) -> dict[str
     name = entry["profiling_name"].rpartition(":")[2]
     sizes = entry.get("input_sizes") or []
     dtypes = entry.get("input_dtypes") or [""]
+    age_ns = now_ns - entry.get("time_created_ns", now_ns)
     op = {
         "group": group,
         "seq": _numbers(entry)[0],
@@ -54,7 +55,7 @@ def _op(entry: Entry, group: str, ranks: Sequence[int], now_ns: int) -> dict[str
         "dtype": dtypes[0],
         "order": entry.get("record_id", 0),
         "started": entry.get("state") == "started",
-        "age_seconds": max(0.0, (now_ns - entry.get("time_created_ns", now_ns)) / 1e9),
+        "age_seconds": 0 if is_finished(entry) else max(0.0, age_ns / 1e9),
         "frames": [
             (frame["filename"], frame["line"], frame["name"]) for frame in entry.get("frames", ())
         ],

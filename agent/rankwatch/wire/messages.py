@@ -182,6 +182,8 @@ def _restore_stacks(report: Report) -> None:
         for task in inspection.tasks:
             force_setattr(task, "frames", table.get(task.shared or 0, ()))
             force_setattr(task, "shared", None)
+            force_setattr(task, "name", one_copy(task.name))
+            force_setattr(task, "wait", one_copy(task.wait))
 
 
 def encode(message: Upward | Downward) -> bytes:

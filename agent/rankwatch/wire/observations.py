@@ -82,6 +82,7 @@ class Op(Struct, frozen=True, omit_defaults=True, gc=False):
     started: bool = False
     """Whether the GPU has reached it. Known only with TORCH_NCCL_ENABLE_TIMING=1."""
     age_seconds: Amount = 0
+    """0 once it has finished, so that its members' copies are equal."""
     frames: Stack = ()
 
     def __post_init__(self) -> None:
@@ -146,6 +147,12 @@ class Inspection(Struct, frozen=True, omit_defaults=True, gc=False):
     groups_made: int = 0
     handling: Raised | None = None
     unseen: tuple[Text, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.answered:
+            force_setattr(self, "finished", tuple(map(one_copy, self.finished)))
+            force_setattr(self, "names", one_copy(self.names))
+            force_setattr(self, "nearby", one_copy(self.nearby))
 
     def stacks_alone(self) -> "Inspection":
         return Inspection(self.pid, self.changes, self.tasks, self.trainer, unseen=self.unseen)

@@ -107,7 +107,7 @@ def _last_op(rank: snapshot.Rank, names: Mapping[str, str]) -> str:
     if rank.ending:
         return how(rank.ending)
     finished = rank.inspection.finished if rank.inspection else ()
-    op = min(finished, key=lambda op: op.age_seconds, default=None)
+    op = max(finished, key=lambda op: op.order, default=None)
     return f"after {op.name} #{op.seq} of group {names.get(op.group, op.group)}" if op else ""
 
 

@@ -27,7 +27,7 @@ def _with_pace(paces: tuple[Pace, ...], pace: Pace) -> tuple[Pace, ...]:
     """Paces are most of a large job's memory, so only the latest keep their lines."""
     kept = [
         *paces[1 - WINDOWS[-1] :],
-        replace(pace, lines=tuple((one_copy(f), n) for f, n in pace.lines)),
+        replace(pace, lines=tuple(map(one_copy, pace.lines))),
     ]
     if len(kept) > PROFILED_BLOCKS:
         kept[-PROFILED_BLOCKS - 1] = one_copy(replace(kept[-PROFILED_BLOCKS - 1], lines=()))
@@ -83,7 +83,7 @@ class Agent:
 
     def enrol(self, roster: Roster) -> None:
         self.generation = roster.generation
-        self.group_ids = [group.id for group in roster.groups]
+        self.group_ids = [one_copy(group.id) for group in roster.groups]
         self.processes = {process.pid: process for process in roster.processes}
         for known in self.inspections, self.endings, self.paces:
             for pid in known.keys() - self.processes.keys():

@@ -1,5 +1,6 @@
 """Runs the app under uvicorn."""
 
+import ctypes
 import gc
 import logging
 import resource
@@ -16,6 +17,8 @@ from rankwatch.server.app import create_app
 from rankwatch.server.config import Config
 from rankwatch.wire.messages import MAX_MESSAGE_BYTES
 
+M_ARENA_MAX = -8
+
 
 def serve(
     config: Config,
@@ -27,6 +30,9 @@ def serve(
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each agent takes one.
+    # Under the GIL, a heap for each thread only strands what a large job's work has freed.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_ARENA_MAX, 1)
     app = create_app(config, engine)
     settings = uvicorn.Config(
         ingest.beside(app),
