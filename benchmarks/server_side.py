@@ -312,7 +312,7 @@ def takeover(rig):
             for run in range(3):
                 first = Server(rig, db=postgres.new_database())
                 start_tasks(rig, first, f"job-{run}", "hangs.py blocked")
-                first.job(f"job-{run}", "stalled")
+                until(lambda first=first, run=run: first.incidents(f"job-{run}"))
                 first.kill()
                 began = time.perf_counter()
                 first.start()

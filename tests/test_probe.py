@@ -27,6 +27,7 @@ SHORT_JOBS = [
     "loads",
     "compiles",
     "starts_again",
+    "frees_its_tensors",
 ]
 
 

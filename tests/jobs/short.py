@@ -1,9 +1,11 @@
 """Short jobs of one rank, whose output and exit code are the same on every run."""
 
+import gc
 import os
 import sys
 import threading
 import time
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -82,6 +84,26 @@ def starts_again():
     for _ in range(3):
         _begin()
         dist.destroy_process_group()
+
+
+def frees_its_tensors():
+    """Large jobs switch the garbage collector off, so a cycle with a frame in it is a leak."""
+
+    def step(seconds):
+        activations = torch.ones(8)
+        kept.add(activations)
+        dist.all_reduce(activations)
+        time.sleep(seconds)
+
+    kept = weakref.WeakSet()
+    gc.disable()
+    _begin()
+    for seconds in [0.05] * 20 + [3]:
+        step(seconds)
+    deadline = time.monotonic() + 5
+    while kept and time.monotonic() < deadline:
+        train(1)
+    print("still alive:", len(kept))
 
 
 def counts_dumps():

@@ -36,14 +36,21 @@ DDP_CALLS = {
 
 
 def current() -> dict[int, FrameType]:
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return sys._current_frames()
+    """The innermost frame of each other thread.
+
+    The caller's own would make a cycle, which keeps all of them until a garbage collection.
+    """
     # On 3.11 a collection inside this call can deadlock the interpreter (CPython gh-106883).
-    gc.disable()
+    guarded = sys.version_info[:2] == (3, 11) and gc.isenabled()
+    if guarded:
+        gc.disable()
     try:
-        return sys._current_frames()
+        tops = sys._current_frames()
     finally:
-        gc.enable()
+        if guarded:
+            gc.enable()
+    del tops[threading.get_ident()]
+    return tops
 
 
 def walk(frame: FrameType | None) -> Iterator[FrameType]:

@@ -30,9 +30,9 @@ class Reporter:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.torch: Any = sys.modules["torch"]
-        self.ending = Ending(frames.current().get(threading.main_thread().ident or 0), self._end)
-        self.ending.watch_exit_calls()
         self.main = threading.main_thread().ident or 0
+        self.ending = Ending(frames.current().get(self.main, sys._getframe()), self._end)
+        self.ending.watch_exit_calls()
         self.device_wait = DeviceWait()  # The interpreter may point into it, also after a fork.
         self.active = self.unreadable = False
 
