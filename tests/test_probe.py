@@ -10,12 +10,15 @@ import types
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rig import JOB_PYTHON, JOBS, RANKWATCH, until
+from rig import JOB_PYTHON, JOBS, PATIENCE_SECONDS, RANKWATCH, until
 from test_explain import entry
 
+from rankwatch.agent.probe_folder import ProbeFolder
+from rankwatch.agent.probe_link import ProbeLink, Reading
 from rankwatch.probe import recorder
 from rankwatch.probe.entries import ops_of
 from rankwatch.probe.groups import runs_of
+from rankwatch.probe.line import ASK_OPS
 from rankwatch.wire.observations import ranks_in
 
 SHORT_JOBS = [
@@ -51,6 +54,24 @@ def test_short_job_is_as_it_is_bare_and_leaves_nothing_behind(rig, server, progr
 def test_job_that_advances_at_its_usual_pace_is_never_asked_for_entries(rig, server):
     done = rig.call("run", sys.executable, JOBS / "short.py", "counts_dumps", env=server.env)
     assert done.stdout.splitlines()[1:] == [b"steady: 0", b"paused: True"], done
+
+
+def test_request_for_entries_that_finds_the_rank_advancing_gets_none(rig):
+    folder = ProbeFolder(rig.folder / "probe")
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    rig.start(
+        [sys.executable, JOBS / "hangs.py", "on_cue"], alone | {"PYTHONPATH": str(folder.path)}
+    )
+    folder.listener.settimeout(PATIENCE_SECONDS)
+    link = ProbeLink(folder.listener.accept()[0])
+
+    def declined():
+        link.ask(ASK_OPS)
+        readings = [each for each in link.receive() if isinstance(each, Reading)]
+        return link.identity and link.identity.groups and [r for r in readings if r.asked == "t"]
+
+    with folder.listener, link.socket:
+        assert until(declined)[0].finished == ()
 
 
 def test_probe_is_loaded_only_with_torch(rig, server):

@@ -16,7 +16,7 @@ from typing import Any
 from . import calls, frames, groups, recorder, rescue
 from .device_wait import DeviceWait
 from .ending import Ending, handled_error
-from .line import ASK_HISTORY, ASK_OPS, ASK_RESCUE, Line, peer_pid
+from .line import ASK_HISTORY, ASK_OPS, ASK_RESCUE, ASK_THREADS, Line, peer_pid
 from .progress import Progress
 from .secrets import secrets_in
 
@@ -44,6 +44,7 @@ class Reporter:
         self.identity: dict[str, Any] = {}
         self.known: object = None
         self.progress = Progress(time.monotonic())
+        self.told_changes = 0
         self.trainer = threading.main_thread()
         self.ended = False
         self.stopped = threading.Lock()
@@ -113,7 +114,7 @@ class Reporter:
             self.stopped.release()
 
     def _poll(self, asked: bytes, tick: bool) -> None:
-        now = time.monotonic()
+        now, told_changes = time.monotonic(), self.told_changes
         main_stack, stack = self._stacks()
         call = frames.c10d_call(stack)
         name = call.f_code.co_name if call else ""
@@ -133,8 +134,8 @@ class Reporter:
         del main_stack, stack, call
         if asked or (tick and self.identity):
             self._tick(now)
-        if asked:
-            self._answer(asked, reading)
+        if asked:  # The standstill that the agent asks about may have ended meanwhile.
+            self._answer(asked if self.progress.changes == told_changes else ASK_THREADS, reading)
 
     def _stacks(self) -> tuple[list[FrameType], list[FrameType]]:
         """The main thread's stack and the trainer's. Ray runs the user's code in another thread."""
@@ -201,6 +202,7 @@ class Reporter:
         progress = self.progress
         if self.groups:
             progress.count(now, self.groups, self.recorder)
+        self.told_changes = progress.changes
         self.line.send(
             "tick",
             at=now,
