@@ -92,6 +92,18 @@ def test_first_alert_names_the_culprit_and_its_line(rig, server, name, program):
     assert len(server.incidents(name)) == 1
 
 
+def test_waiting_rank_shows_its_ops_newest_first(rig, server, name):
+    start_tasks(rig, server, name, "hangs.py blocked")
+    job_id = server.alert(name)["job_id"]
+    ops = server.get(f"/jobs/{job_id}/ranks/0")["recent_ops"]
+    assert [(op["op"], op["finished"]) for op in ops[:3]] == [
+        ("all_reduce #11", False),
+        ("all_reduce #10", True),
+        ("all_reduce #9", True),
+    ]
+    assert server.get(f"/jobs/{job_id}/ranks/1")["rank"]["op"].startswith("after all_reduce #10")
+
+
 def test_ranks_that_raise_alike_are_one_incident(rig, server, name):
     start_tasks(rig, server, name, "hangs.py all_raise")
     server.job(name, "failed")

@@ -57,7 +57,7 @@ class RankDetail:
     facts: dict[str, str] = field(default_factory=dict)
     """Its node's versions and settings."""
     recent_ops: list[RecentOp] = field(default_factory=list)
-    """Known only while the rank stands still."""
+    """The unfinished and then the finished, newest first. Known only while it stands still."""
     output: list[str] = field(default_factory=list)
     """Its node's latest distinct lines, without those known to be another rank's."""
     silent_seconds: float | None = None
@@ -101,7 +101,7 @@ def rank_detail(table: RankTable, number: int, seen: Snapshot | None) -> RankDet
         )
         ops = sorted(
             [(op, False) for op in pending] + [(op, True) for op in finished],
-            key=lambda pair: pair[0].age_seconds,
+            key=lambda pair: (pair[1], -pair[0].order),
         )
         detail.recent_ops = [
             RecentOp(
