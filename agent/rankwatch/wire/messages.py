@@ -175,8 +175,11 @@ def share_stacks(report: Report) -> Report:
     return replace(report, inspections=inspections, dumps=dumps, stacks=tuple(table))
 
 
-def _restore_stacks(report: Report) -> None:
-    """In place, since the report has just been decoded and nobody else has it."""
+def _restore_shared(report: Report) -> None:
+    """Put the stacks back, and keep one copy of what many ranks say alike.
+
+    In place, since the report has just been decoded and nobody else has it.
+    """
     table = dict(enumerate(map(one_copy, report.stacks)))
     for inspection in chain(report.inspections, *(dump.inspections for dump in report.dumps)):
         for task in inspection.tasks:
@@ -184,6 +187,10 @@ def _restore_stacks(report: Report) -> None:
             force_setattr(task, "shared", None)
             force_setattr(task, "name", one_copy(task.name))
             force_setattr(task, "wait", one_copy(task.wait))
+    for inspection in report.inspections:
+        force_setattr(inspection, "finished", tuple(map(one_copy, inspection.finished)))
+        force_setattr(inspection, "names", one_copy(inspection.names))
+        force_setattr(inspection, "nearby", one_copy(inspection.nearby))
 
 
 def encode(message: Upward | Downward) -> bytes:
@@ -211,7 +218,7 @@ class Decoder(Generic[Message]):
         except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise WireError(f"bad message: {error}") from None
         if isinstance(message, Report) and message.stacks:
-            _restore_stacks(message)
+            _restore_shared(message)
         return message
 
 

@@ -148,12 +148,6 @@ class Inspection(Struct, frozen=True, omit_defaults=True, gc=False):
     handling: Raised | None = None
     unseen: tuple[Text, ...] = ()
 
-    def __post_init__(self) -> None:
-        if self.answered:
-            force_setattr(self, "finished", tuple(map(one_copy, self.finished)))
-            force_setattr(self, "names", one_copy(self.names))
-            force_setattr(self, "nearby", one_copy(self.nearby))
-
     def stacks_alone(self) -> "Inspection":
         return Inspection(self.pid, self.changes, self.tasks, self.trainer, unseen=self.unseen)
 
