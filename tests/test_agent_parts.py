@@ -1,16 +1,22 @@
 """The agent's own logic, where no job is needed."""
 
+import contextlib
 import os
+import socket
 import threading
 import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rig import until
 
 from rankwatch.agent import hardware
+from rankwatch.agent.inspector import Inspector
 from rankwatch.agent.launch import job_key, launch_of
 from rankwatch.agent.output import OutputDigest
+from rankwatch.agent.probe_link import Identity, ProbeLink, Reading
+from rankwatch.agent.rank import Rank
 from rankwatch.agent.redaction import redact
 from rankwatch.agent.stillness import Habit
 from rankwatch.agent.watcher import Watcher
@@ -81,6 +87,25 @@ def test_end_of_the_command_among_other_events_does_not_block_the_agent():
     listener.start()
     listener.join(10)
     assert (listener.is_alive(), watcher.exit.code) == (False, 3)
+
+
+def test_probe_that_was_silent_is_inspected_again_as_soon_as_it_speaks(rig):
+    ours, probe = socket.socketpair()
+    rank = Rank(rig.start(["sleep", "600"]).pid, Identity(0, 2, "joined"), 0, 30)
+    rank.link, inspector, now = ProbeLink(ours), Inspector(lambda: None, {}), 10
+    rank.begins_standstill(now, None)
+
+    def answer():
+        asked = probe.recv(64, socket.MSG_DONTWAIT).decode()
+        rank.tick.at = now
+        inspector.take(rank, Reading(asked, 0, [], None, (), (), 0, "", 0, None))
+
+    with ours, probe, contextlib.closing(inspector):
+        assert not until(lambda: inspector.step(rank, now))[0].answered
+        answer()
+        inspector.step(rank, now)
+        answer()
+        assert until(lambda: inspector.step(rank, now))[0].answered
 
 
 def test_long_steps_become_usual_and_a_rare_checkpoint_does_not():

@@ -128,7 +128,10 @@ class Inspector:
             case.retakes += 1
         if rank.outsider and rank.meter:
             case.reading = rank.outsider.reading
-        if rank.link is None or rank.is_silent(now):
+        if rank.link is None:
+            return
+        if rank.is_silent(now):  # No answer is awaited, but one that comes brings a new look.
+            rank.link.ask(ASK_THREADS)
             return
         # Entries cost a working rank the GIL, and with nothing unfinished they cannot have changed.
         same = (

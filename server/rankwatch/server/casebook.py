@@ -33,6 +33,31 @@ class Case:
     attempt: int
     origin: str | None = None
     history_of: tuple[int, ...] = ()
+    witnesses: dict[int, int] = field(default_factory=dict)
+    """The `changes` of ranks whose probes answered when the culprits were named."""
+
+    @classmethod
+    def of(cls, verdict: Verdict, seen: Snapshot, attempt: int) -> "Case":
+        blames = verdict.culprits and verdict.kind not in WARNINGS
+        ranks = filter(None, map(seen.ranks.get, _named(verdict) if blames else ()))
+        witnesses = {rank.number: rank.pulse.changes for rank in ranks if _answers(rank)}
+        return cls(
+            verdict.kind, verdict.culprits, attempt, verdict.origin, verdict.history_of, witnesses
+        )
+
+    def has_faded(self, seen: Snapshot) -> bool:
+        """Whether the job is where it was, and only less can be seen of it."""
+        ranks = list(filter(None, map(seen.ranks.get, self.witnesses)))
+        unmoved = all(rank.pulse.changes == self.witnesses[rank.number] for rank in ranks)
+        return unmoved and not all(map(_answers, ranks))
+
+
+def _named(verdict: Verdict) -> list[int]:
+    return [*verdict.waiting[:MAX_WATCHED], *verdict.culprits[:MAX_WATCHED]]
+
+
+def _answers(rank: Rank) -> bool:
+    return rank.inspection is not None and rank.inspection.answered
 
 
 class _Mark(NamedTuple):
@@ -98,11 +123,9 @@ class Casebook:
                     )
                 decision.action = "open"
         else:
-            decision.action = self._change(case, verdict, seen, now)
+            decision.action = self._change(case, verdict, seen, attempt, now)
         if verdict and decision.action:
-            self.case = Case(
-                verdict.kind, verdict.culprits, attempt, verdict.origin, verdict.history_of
-            )
+            self.case = Case.of(verdict, seen, attempt)
             self._asked_at = self._differs_since = None
         return decision
 
@@ -111,7 +134,7 @@ class Casebook:
         self.pauses, self._watched = {}, {}
 
     def _watch(self, seen: Snapshot, verdict: Verdict | None) -> None:
-        named = [*verdict.waiting[:MAX_WATCHED], *verdict.culprits[:MAX_WATCHED]] if verdict else []
+        named = _named(verdict) if verdict else []
         still = named or [number for number, rank in seen.ranks.items() if rank.pulse.standstill]
         ranks = [seen.ranks[number] for number in still or seen.ranks if number in seen.ranks]
         self._watched = {rank.number: _Mark.of(rank) for rank in ranks[: 2 * MAX_WATCHED]}
@@ -160,7 +183,7 @@ class Casebook:
         return fresh or now - self._asked_at >= REFRESH_PATIENCE_SECONDS
 
     def _change(
-        self, case: Case, verdict: Verdict, seen: Snapshot, now: float
+        self, case: Case, verdict: Verdict, seen: Snapshot, attempt: int, now: float
     ) -> Literal["update", "amend"] | None:
         if (verdict.kind, verdict.culprits) == (case.kind, case.culprits):
             self._differs_since = None
@@ -175,6 +198,7 @@ class Casebook:
         milder = verdict.kind in WARNINGS and case.kind not in WARNINGS
         if (
             milder
+            or (case.attempt == attempt and not ending and case.has_faded(seen))
             or (ending and verdict.kind != case.kind and case.kind != "slow")
             or (ending and case.kind != "crashed" and verdict.kind == case.kind)
         ):
