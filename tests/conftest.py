@@ -3,6 +3,7 @@ import glob
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,6 +16,8 @@ from rig import Receiver, Rig, Server, free_port
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=200, database=None)
 settings.register_profile("long", deadline=None, max_examples=20_000, database=None)
 settings.load_profile(os.environ.get("TEST_PROFILE", "quick"))
+# A shell starts a background command with SIGINT ignored, and the jobs would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

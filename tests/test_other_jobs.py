@@ -207,6 +207,7 @@ def attach(rig, pid):
         "send_cycle",
         "chain_of_groups",
         "trains_in_a_thread",
+        "before_joining",
     ],
 )
 def test_attach_diagnoses_a_job_that_already_hangs(rig, program):
@@ -222,8 +223,26 @@ def test_attach_diagnoses_a_job_that_already_hangs(rig, program):
 @pytest.mark.parametrize("launcher", ["spawn", "lightning"])
 def test_attach_numbers_ranks_that_have_no_rank_variable(rig, launcher):
     job = rig.start(LAUNCHERS[launcher](), {"PORT": str(free_port())})
+    until((rig.folder / "hangs").exists, explain=rig.output)
     incident = until(lambda: attach(rig, job.pid), explain=rig.output)
     assert (incident["culprits"], incident["site"]) == ([1], CULPRIT)
+
+
+def test_attach_names_a_spawned_rank_that_hangs_in_its_imports(rig):
+    job = rig.start(LAUNCHERS["spawn"](), {"PORT": str(free_port()), "LATE": "2"})
+    until((rig.folder / "importing").exists, explain=rig.output)
+    incident = until(lambda: attach(rig, job.pid), explain=rig.output)
+    assert (incident["kind"], incident["culprits"]) == ("rendezvous", [1]), text_of(incident)
+    assert "launched.py" in incident["site"]
+
+
+def test_attach_does_not_take_one_nodes_spawned_ranks_for_the_whole_job(rig):
+    port = {"PORT": str(free_port())}
+    _, job = (rig.start([JOB_PYTHON, LAUNCHED, "spawn_on_two_nodes", n], port) for n in (0, 1))
+    until((rig.folder / "hangs").exists, explain=rig.output)
+    incident = until(lambda: attach(rig, job.pid), explain=rig.output)
+    assert (incident["kind"], incident["culprits"]) == ("unexplained", []), text_of(incident)
+    assert "other nodes" in incident["advice"]
 
 
 def test_attach_finds_no_fault_in_a_healthy_job(rig):

@@ -9,6 +9,9 @@ from conftest import require
 from rig import JOB_PYTHON, JOBS, RANKWATCH, free_port, torchrun, until
 from test_hangs import HANGS, Hang, assert_names
 
+from rankwatch.agent.service import SURVEY_SECONDS
+from rankwatch.agent.survey import PROBE_SECONDS
+
 STALL_AFTER = 6
 SERVICE, JOB = b"RIG_PART=service", b"RIG_PART=job"
 
@@ -62,6 +65,17 @@ def test_job_that_run_did_not_start_is_found(rig, server, name, start, with_prob
     (rig.folder / "end").touch()
     until(lambda: server.job(name)["ended_at"])
     assert len(server.incidents(name)) == 1
+
+
+@pytest.mark.parametrize("late", ["2", "12"])
+def test_spawned_ranks_that_are_slow_to_import_are_found(rig, server, name, start, late):
+    start(f"LATE={late} PORT={free_port()} {JOB_PYTHON} {JOBS}/launched.py spawn", with_probe=False)
+    until((rig.folder / "importing").exists, explain=rig.output)
+    time.sleep(PROBE_SECONDS + 2 * SURVEY_SECONDS)
+    (rig.folder / "imported").touch()
+    latest = lambda: [(each["kind"], each["culprits"]) for each in server.incidents(name)]  # noqa: E731 - one use
+    until(lambda: ("blocked", [1]) in latest(), explain=lambda: str(latest()))
+    assert server.job(name)["world_size"] == 2
 
 
 def test_ranks_that_joined_before_the_service_heard_them_are_known(rig, server, name, start):

@@ -1,5 +1,6 @@
 """One hang under several frameworks. Rank 1 blocks after some steps."""
 
+import multiprocessing
 import os
 import sys
 import time
@@ -7,11 +8,19 @@ import time
 import torch
 import torch.distributed as dist
 
+if __name__ == "__mp_main__" and multiprocessing.current_process().name[-1] in os.getenv(
+    "LATE", ""
+):
+    os.close(os.open("importing", os.O_CREAT))
+    while not os.path.exists("imported"):
+        time.sleep(0.1)
+
 
 def step(number):
     if number == 20 and dist.get_rank() == 1:
         if "CRASH" in os.environ:
             raise KeyError("labels")  # crash
+        os.close(os.open("hangs", os.O_CREAT))
         os.read(os.pipe()[0], 1)  # culprit
     time.sleep(0.03)
 
@@ -36,6 +45,14 @@ def _spawned(rank, size):
 
 def spawn():
     torch.multiprocessing.spawn(_spawned, args=(2,), nprocs=2)
+
+
+def _spawned_on_node(index, node):
+    _spawned(2 * node + index, 4)
+
+
+def spawn_on_two_nodes():
+    torch.multiprocessing.spawn(_spawned_on_node, args=(int(sys.argv[2]),), nprocs=2)
 
 
 def fork():
@@ -73,7 +90,7 @@ def lightning():
         enable_checkpointing=False,
         max_epochs=1,
     )
-    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(1000, 4)))
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(1000, 4), num_workers=1))
 
 
 def accelerate():

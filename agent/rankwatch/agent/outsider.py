@@ -5,8 +5,11 @@ import re
 import time
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from rankwatch.agent import procfs, spy
 from rankwatch.agent.probe_link import Identity, Reading, Tick
+from rankwatch.probe.device_wait import SYNC_NAMES
 from rankwatch.probe.frames import DDP_CALLS, P2P_CALLS, SETUP_CALLS, is_backward, is_c10d_call
 from rankwatch.probe.groups import DEFAULT_TIMEOUT_SECONDS
 from rankwatch.probe.line import ASK_OPS
@@ -20,7 +23,7 @@ MAX_SOURCE_BYTES = 4 << 20
 WAKEUPS_OF_PROGRESS = 3
 _BACKENDS = b"gloo|nccl"
 _TELLING_NAMES = re.compile(
-    rb"(?<=\.)(?:item|cpu|tolist|numpy|_cuda_synchronize|synchronize|wait|get)(?=\()|(?:\bos|store)(?=\.)"
+    rf"(?<=\.)(?:{'|'.join(SYNC_NAMES)}|wait|get)(?=\()|(?:\bos|store)(?=\.)".encode()
 )
 
 
@@ -58,6 +61,9 @@ class Outsider:
         # Moving between lines is progress only if a wait for the peers is left or entered.
         changed = (waits and (moved or restless)) or (moved and self._waited)
         changed |= not first and workers != self._workers
+        name = stack[call].function if call is not None else ""
+        # A rank at the rendezvous polls, and tries again to connect.
+        changed &= not (name == "init_process_group" and self.identity.phase == "joining")
         self._waited, self._workers = waits, workers
         changes = tick.changes + changed
         if changed:
@@ -75,16 +81,16 @@ class Outsider:
             trainer=0 if tid == self.pid else tid,
         )
         self._stack, self._wakeups, self.trouble = stack, wakeups, ""
-        self._settle_identity(stack[call].function if call is not None else "", on_gpu)
+        self._settle_identity(name, on_gpu)
 
     def _settle_identity(self, call: str, on_gpu: bool) -> None:
-        rank, size = self.identity.rank, self.identity.world_size
+        size = self.identity.world_size
         if call == "init_process_group":
-            self.identity = Identity(rank, size, "joining", self.identity.master)
+            self.identity = replace(self.identity, phase="joining", groups=())
         elif call or self.identity.phase != "starting" or any(_threads_named(self.pid, _BACKENDS)):
             timeout = DEFAULT_TIMEOUT_SECONDS if on_gpu else GLOO_TIMEOUT_SECONDS
             group = Group(GROUP, GROUP, "nccl" if on_gpu else "gloo", ((0, size, 1),), timeout)
-            self.identity = Identity(rank, size, "joined", self.identity.master, groups=(group,))
+            self.identity = replace(self.identity, phase="joined", groups=(group,))
 
     def _op(self, stack: Stack, index: int) -> Op:
         name = stack[index].function

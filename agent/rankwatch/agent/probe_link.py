@@ -45,6 +45,7 @@ class Identity(Struct, tag="identity"):
     recorded: tuple[str, ...] = ()
     store: str | None = None
     """The address that it joins at, if that is not `master`."""
+    is_local: bool = False
 
 
 class Tick(Struct, tag="tick"):

@@ -61,7 +61,7 @@ class Rank:
     def process(self) -> Process:
         it = self.identity
         groups = tuple(group.id for group in it.groups)
-        return Process(self.pid, it.rank, it.world_size, it.phase, groups, it.recorded)
+        return Process(self.pid, it.rank, it.world_size, it.phase, groups, it.recorded, it.is_local)
 
     def take(self, tick: Tick) -> None:
         if tick.changes != self.tick.changes:

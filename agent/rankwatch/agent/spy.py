@@ -27,7 +27,7 @@ class _Local(Struct):
     repr: str | None
 
 
-class _Frame(Struct):
+class SpiedFrame(Struct):
     name: str
     filename: str
     line: int
@@ -39,7 +39,7 @@ class Thread(Struct):
     thread_name: str | None
     os_thread_id: int | None
     owns_gil: bool
-    frames: list[_Frame]
+    frames: list[SpiedFrame]
 
     def stack(self) -> Stack:
         """py-spy qualifies a method with its class on Python 3.11 and up; other sources do not."""

@@ -1,10 +1,10 @@
 """Finds the jobs that run on this machine, from /proc alone."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
-from rankwatch.agent import procfs, spy
+from rankwatch.agent import procfs
 from rankwatch.agent.launch import launch_of, master_in, task_identity
+from rankwatch.agent.numbering import ranks_started_by
 from rankwatch.agent.probe_link import Identity
 from rankwatch.wire.observations import Launch
 
@@ -46,27 +46,12 @@ def root_of(pid: int) -> int:
     return root
 
 
-def _spawn_index(pid: int) -> int | None:
-    """mp.spawn sets no variable. The index is the first argument of the function that it runs."""
-    try:
-        frames = [frame for thread in spy.dump(pid, with_locals=True) for frame in thread.frames]
-    except spy.SpyError:
-        return None
-    if any(frame.name == "_worker_loop" for frame in frames):
-        return None
-    wraps = (
-        f for f in frames if f.name == "_wrap" and f.filename.endswith("multiprocessing/spawn.py")
-    )
-    values = (each.repr or "" for frame in wraps for each in frame.locals or () if each.name == "i")
-    return next((int(value) for value in values if value.isdecimal()), None)
-
-
 def ranks_among(pids: list[int]) -> list[Found]:
     """`pids` have torch loaded. Parents come before their children."""
     environments = {pid: procfs.environment(pid) for pid in pids}
     launchers = set(filter(launch_by, pids))
     found: dict[int, Found] = {}
-    unnumbered: dict[int, list[int]] = defaultdict(list)
+    parents: set[int] = set()
     for pid in sorted(set(pids) - launchers, key=lambda pid: len(procfs.ancestors(pid))):
         environment, ancestors = environments[pid], procfs.ancestors(pid)
         identity = task_identity(environment)
@@ -81,32 +66,11 @@ def ranks_among(pids: list[int]) -> list[Found]:
             and ancestors[0] in environments
             and ancestors[0] not in found
         ):
-            unnumbered[ancestors[0]].append(pid)
-    for parent, children in unnumbered.items():
-        for pid, identity in _numbered(parent, children, environments).items():
-            master = master_in(environments[children[0]])
-            found[pid] = Found(pid, Identity(*identity, "starting", master), root_of(parent))
+            parents.add(ancestors[0])
+    for parent in parents:
+        for pid, numbered in ranks_started_by(parent).items():
+            found.setdefault(pid, Found(pid, numbered, root_of(parent)))
     return list(found.values())
-
-
-def _numbered(
-    parent: int, children: list[int], environments: dict[int, dict[str, str]]
-) -> dict[int, tuple[int, int]]:
-    local = {pid: environments[pid].get("LOCAL_RANK", "") for pid in children}
-    if (
-        all(number.isdecimal() for number in local.values())
-        and "LOCAL_RANK" not in environments[parent]
-    ):
-        # Lightning: the parent is local rank 0, and starts the others.
-        first, count = environments[children[0]], len(children) + 1
-        node, size = first.get("NODE_RANK", "0"), first.get("WORLD_SIZE", str(count))
-        if not (node.isdecimal() and size.isdecimal()):
-            return {}
-        numbers = {parent: 0} | {pid: int(number) for pid, number in local.items()}
-        ranks = {pid: int(node) * count + number for pid, number in numbers.items()}
-        return {pid: (rank, int(size)) for pid, rank in ranks.items() if rank < int(size)}
-    indexes = {pid: index for pid in children if (index := _spawn_index(pid)) is not None}
-    return {pid: (index, max(indexes.values()) + 1) for pid, index in indexes.items()}
 
 
 def torch_processes() -> list[int]:

@@ -6,14 +6,14 @@ import ctypes
 from types import FrameType
 from typing import Iterable
 
-_SYNC_NAMES = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "_cuda_synchronize"})
+SYNC_NAMES = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "_cuda_synchronize"})
 # A copy waits for the work that is queued before it. Lines that do not wait have these names too.
 _COPY_NAMES = frozenset({"copy_", "to", "cuda"})
 
 
 def is_sync(file: str, names: Iterable[str]) -> bool:
     """A graph's replay waits too, once the GPU's queue is full."""
-    return not _SYNC_NAMES.isdisjoint(names) or file.endswith("/torch/cuda/graphs.py")
+    return not SYNC_NAMES.isdisjoint(names) or file.endswith("/torch/cuda/graphs.py")
 
 
 class DeviceWait:

@@ -239,6 +239,8 @@ class Process(Struct, frozen=True, omit_defaults=True, gc=False):
     groups: tuple[Text, ...] = ()
     recorded: tuple[Text, ...] = ()
     """The groups whose ops a Flight Recorder keeps."""
+    is_local: bool = False
+    """Whether `rank` and `world_size` count one node alone, so that the job may have more."""
 
     def __post_init__(self) -> None:
         force_setattr(self, "groups", tuple(map(one_copy, self.groups)))

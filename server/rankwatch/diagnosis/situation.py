@@ -129,6 +129,10 @@ class Situation:
         return any(node.sees_signals for node in self.snapshot.nodes)
 
     @cached_property
+    def may_have_more_nodes(self) -> bool:
+        return any(rank.process.is_local for rank in self.living)
+
+    @cached_property
     def vague(self) -> set[int]:
         """Ranks that wait for communication or for their GPU, in an op that cannot be seen."""
         graph = self.graph

@@ -46,6 +46,12 @@ def _job(situation: Situation, joins: list[Meeting]) -> Verdict | Hold | None:
         return None if seen else Hold("starting", "the ranks are joining")
     if cause is None and absent:
         cause = _missing(situation, absent, seen)
+    if cause is None and situation.may_have_more_nodes:
+        cause = Cause(
+            "the ranks of this node are at the rendezvous, and it does not finish",
+            "mp.spawn does not say whether the job has other nodes. If it has, look there.",
+            [],
+        )
     cause = cause or Cause(
         "every rank is at the rendezvous, and it does not finish",
         "Check that the nodes can reach each other, and that GLOO_SOCKET_IFNAME and "

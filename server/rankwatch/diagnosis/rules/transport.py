@@ -30,7 +30,7 @@ def check(situation: Situation) -> Verdict | None:
         and meeting.op.name not in stance.SETUP_OPS
     ]
     members = sorted({number for meeting in stuck for number in meeting.waiters})
-    if not members or situation.unheard:
+    if not members or situation.unheard or situation.may_have_more_nodes:
         return None
     lasted = min(
         situation.together_seconds(members), *(_quiet_seconds(situation, n) for n in members)
@@ -43,6 +43,9 @@ def check(situation: Situation) -> Verdict | None:
         yield f"{ranks_text(same)} {agree(same, 'is', 'are')} at {trail}"
 
     op = stuck[0].op
+    # A member whose probe cannot answer is known to have entered by its counter.
+    entered = {n for m in stuck if not m.op.p2p for n in graph.members(m.op)}
+    entered = entered.difference(*(m.finished for m in stuck)).union(members)
     nodes = {situation.ranks[number].node.name for number in members}
     facts = [
         f"it has been under way{situation.lasting(lasted)}, on "
@@ -83,7 +86,7 @@ def check(situation: Situation) -> Verdict | None:
         situation,
         "transport",
         [],
-        f"{ranks_text(members)} all entered {situation.op_text(op)}, and it does not finish",
+        f"{ranks_text(entered)} all entered {situation.op_text(op)}, and it does not finish",
         facts,
         f"Check that all ranks pass the same arguments to {op.name}: its root and tag are "
         "not recorded."

@@ -37,15 +37,17 @@ def check(situation: Situation) -> Verdict | None:
     held = situation.held_seconds(meetings)
     # Another rule is biding its time, unless there is nobody and nothing that it could blame.
     clueless = bool(roots) and len(suspects) == len(roots)
-    clueless |= not (
-        roots or graph.roots or graph.stuck or situation.closed_cycles or situation.free
-    )
+    partial = situation.may_have_more_nodes
+    stuck = graph.stuck and not partial
+    clueless |= not (roots or graph.roots or stuck or situation.closed_cycles or situation.free)
     limit = situation.stall_limit(meetings) * (1 + GRACE_SHARE)
     if held < (
         limit if clueless or source == "files" else LAST_CALL_SHARE * situation.timeout(meetings)
     ):
         return None
     facts = [f"no stacks have come from {ranks_text(blind)}"] if blind else []
+    if partial:
+        facts.append("mp.spawn does not say whether the job has ranks on other nodes")
     if orphans:
         facts.append(f"the launcher of {who(situation, orphans)} has ended, and its agent with it")
     if unwatched:
@@ -69,7 +71,7 @@ def check(situation: Situation) -> Verdict | None:
     )
     advice = (
         _ADVICE[source]
-        if unwatched or orphans or source == "files"
+        if unwatched or orphans or partial or source == "files"
         else "Look at all ranks' stacks for the one that differs."
     )
     return conclude(
