@@ -139,7 +139,11 @@ def cuda_build(calls, version="2.13.0", hip=None):
             counts = {"last_completed_collective": "1", "last_enqueued_collective": "2"}
             return json.dumps({"pg_status": {"0": counts}}, separators=(",", ":")).encode()
 
-        entries = [entry(1), entry(2, done=False, profiling_name=f"{backend}:broadcast")]
+        first, second = {"nccl": (10, 40), "gloo": (20, 30)}[backend]
+        entries = [
+            entry(1, time_created_ns=first),
+            entry(2, done=False, profiling_name=f"{backend}:broadcast", time_created_ns=second),
+        ]
         return {name: lambda *_: pickle.dumps({"entries": entries}), f"{name}_json": status}
 
     native = types.SimpleNamespace(
@@ -156,7 +160,13 @@ def test_both_buffers_are_read_and_polled_without_entries():
     reader = recorder.Recorder(cuda_build(calls), [FakeGroup("nccl"), FakeGroup("gloo")])
     assert reader.status() == [(b"1", b"2")] * 2
     assert calls == [("_dump_nccl_trace", False, False), ("_dump_fr_trace", False, False)]
-    assert sorted(op["group"] for op in reader.read(with_stacks=False)[0]) == ["gloo", "nccl"]
+    pending, finished = reader.read(with_stacks=False)
+    assert [(op["group"], op["order"]) for op in finished + pending] == [
+        ("nccl", 0),
+        ("gloo", 1),
+        ("gloo", 2),
+        ("nccl", 3),
+    ]
 
 
 def test_nccls_buffer_is_not_polled_on_rocm_nor_read_under_blocking_wait(monkeypatch):

@@ -2,9 +2,11 @@
 
 import signal
 
+from rankwatch.probe.ending import PREEMPTION_SIGNALS
+
 _STOP = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 # Schedulers warn of preemption with these, but jobs also take them as "save and go on".
-_WARNING = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
+_WARNING = set(PREEMPTION_SIGNALS) - _STOP
 WARNING_SECONDS = 600.0
 # A signal to a whole group can end a rank just before it reaches us.
 SIMULTANEOUS_SECONDS = 0.05

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 import pickle
 import re
@@ -78,9 +79,13 @@ class Recorder:
         pending: list[dict[str, Any]] = []
         finished: list[dict[str, Any]] = []
         keep = HISTORY_OPS if with_stacks else RECENT_OPS
-        for name, groups in self.groups.items():
-            entries = self._entries(name, with_stacks)
-            last_done = max((e.get("record_id", 0) for e in entries if is_finished(e)), default=0)
+        buffers = [self._entries(name, with_stacks) for name in self.groups]
+        # Each buffer counts its entries apart.
+        merged = heapq.merge(*buffers, key=lambda entry: entry.get("time_created_ns", 0))
+        for order, entry in enumerate(merged):
+            entry["record_id"] = order
+        for groups, entries in zip(self.groups.values(), buffers):
+            last_done = max((e["record_id"] for e in entries if is_finished(e)), default=0)
             now_ns = time.time_ns()
             for group in groups:
                 own = _own(entries, group)
@@ -90,11 +95,7 @@ class Recorder:
                     waiting, done = [{**op, "seq": 0} for op in waiting], []
                 pending += [{**op, "overtaken": op["order"] < last_done} for op in waiting]
                 finished += done
-        if len(self.groups) > 1:
-            pending.sort(key=lambda op: -op["age_seconds"])
-        else:
-            pending.sort(key=lambda op: op["order"])
-        return pending, finished
+        return sorted(pending, key=lambda op: op["order"]), finished
 
     def _entries(self, name: str, with_stacks: bool) -> list[dict[str, Any]]:
         dump = pickle.loads(getattr(self.native, name)(True, with_stacks, False))

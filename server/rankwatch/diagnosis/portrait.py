@@ -7,7 +7,7 @@ from rankwatch.diagnosis.conduct import Conduct, task_name, wait_text, work_text
 from rankwatch.diagnosis.evidence import by_class, classes
 from rankwatch.diagnosis.situation import Situation
 from rankwatch.diagnosis.snapshot import Rank
-from rankwatch.diagnosis.stance import UNNAMED_OP, is_in_store_wait
+from rankwatch.diagnosis.stance import is_in_store_wait, last_finished
 from rankwatch.diagnosis.verdict import Suspect
 from rankwatch.diagnosis.wording import agree, ranks_text
 from rankwatch.wire.observations import Task
@@ -90,12 +90,9 @@ def _lock_holders(rank: Rank, main: Task) -> list[Task]:
 
 
 def _last_op(situation: Situation, rank: Rank) -> str:
-    named = [
-        op for op in (rank.inspection.finished if rank.inspection else ()) if op.name != UNNAMED_OP
-    ]
-    if not named:
+    op = last_finished(rank)
+    if op is None:
         return ""
-    op = max(named, key=lambda op: op.order)
     trail = places.trail(op.frames)
     return f"; rank {rank.number}'s last was {situation.op_text(op)}" + (trail and f", at {trail}")
 

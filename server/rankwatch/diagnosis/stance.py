@@ -68,6 +68,12 @@ def cannot_go_on(rank: Rank) -> bool:
     return blocking and is_pinned(rank)
 
 
+def last_finished(rank: Rank) -> Op | None:
+    finished = rank.inspection.finished if rank.inspection else ()
+    named = (op for op in finished if op.name != UNNAMED_OP)
+    return max(named, key=lambda op: op.order, default=None)
+
+
 def current_ops(rank: Rank, groups: Mapping[str, Group]) -> tuple[Op, ...]:
     """The oldest unfinished op, or the transfers of the oldest batch."""
     inspection = rank.inspection

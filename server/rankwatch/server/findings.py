@@ -10,6 +10,7 @@ from rankwatch.diagnosis.endings import how
 from rankwatch.diagnosis.machines import gpu_of
 from rankwatch.diagnosis.situation import UNHEARD_SECONDS
 from rankwatch.diagnosis.snapshot import Snapshot
+from rankwatch.diagnosis.stance import last_finished
 from rankwatch.diagnosis.verdict import WARNINGS, Assessment, Verdict
 from rankwatch.server import records
 from rankwatch.server.rank_table import RankTable, Row
@@ -106,8 +107,7 @@ def _last_op(rank: snapshot.Rank, names: Mapping[str, str]) -> str:
     """An op's name is known only in a standstill, because an advancing rank is not asked."""
     if rank.ending:
         return how(rank.ending)
-    finished = rank.inspection.finished if rank.inspection else ()
-    op = max(finished, key=lambda op: op.order, default=None)
+    op = last_finished(rank)
     return f"after {op.name} #{op.seq} of group {names.get(op.group, op.group)}" if op else ""
 
 
