@@ -1,5 +1,6 @@
 """Prints how long the probe finds the main thread inside one call: in a loop, and then at rest."""
 
+import statistics
 import sys
 import threading
 import time
@@ -25,5 +26,5 @@ for calls in 2000, 1:
         synchronize(2 / calls)
     stop.set()
     looker.join()
-    print(max(found))
+    print(statistics.median(found))
 wait.seconds(sys._getframe(), ["item"], 0)  # Python must end cleanly with a call queued.
