@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rig import until
 
-from rankwatch.agent import hardware
+from rankwatch.agent import hardware, procfs
+from rankwatch.agent.activity import ActivityMeter
 from rankwatch.agent.inspector import Inspector
 from rankwatch.agent.launch import job_key, launch_of
 from rankwatch.agent.output import OutputDigest
@@ -106,6 +107,16 @@ def test_probe_that_was_silent_is_inspected_again_as_soon_as_it_speaks(rig):
         inspector.step(rank, now)
         answer()
         assert until(lambda: inspector.step(rank, now))[0].answered
+
+
+@pytest.mark.parametrize(("state", "works"), [("R", True), ("S", False)])
+def test_short_children_that_queue_for_a_core_work(monkeypatch, state, works):
+    """Each lives through one sample, and gets 8% of a core."""
+    meter, child = ActivityMeter(os.getpid()), procfs.Stat("cc", state, 1, 0.04, 0, 1, 0, 0)
+    monkeypatch.setattr(procfs, "stat", lambda path: child if isinstance(path, int) else None)
+    for number in range(1, 4):
+        meter.sample(number / 2, [-number], {}, set())
+    assert (-3 in [each.pid for each in meter.activity(2)]) == works
 
 
 def test_long_steps_become_usual_and_a_rare_checkpoint_does_not():

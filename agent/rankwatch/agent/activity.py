@@ -25,6 +25,9 @@ class _Totals(NamedTuple):
     runnable: bool = False
 
 
+_AT_BIRTH = _Totals(0, 0, runnable=True)
+
+
 class ActivityMeter:
     def __init__(self, pid: int, main: int = 0) -> None:
         self.pid, self._main = pid, main or pid
@@ -51,7 +54,7 @@ class ActivityMeter:
             self.measured = True
             self.woke_at = now if wakeups != self._wakeups else self.woke_at
             for key, total in totals.items():
-                self._compare(now, key, self._totals.get(key, _Totals(0, 0)), total)
+                self._compare(now, key, self._totals.get(key, _AT_BIRTH), total)
         self._totals, self._sampled_at, self._wakeups = totals, now, wakeups
 
     def _compare(self, now: float, key: tuple[int, int], before: _Totals, after: _Totals) -> None:
@@ -69,17 +72,18 @@ class ActivityMeter:
     def _read(
         self, descendants: list[int], sockets: Mapping[int, Connection]
     ) -> Iterator[tuple[tuple[int, int], _Totals]]:
+        children = {pid: stat for pid in descendants if (stat := procfs.stat(pid))}
+        queues = any(child.state == "R" for child in children.values())
         for tid in procfs.numbers_in(f"{self.pid}/task"):
             path = procfs.task(self.pid, tid)
             if (stat := procfs.stat(path)) and (tid == self.pid or not _BACKEND.search(stat.name)):
                 moved = procfs.moved_bytes(path)
                 yield (self.pid, tid), _Totals(stat.cpu_seconds, moved, stat.state == "R")
                 if tid == self.pid:
-                    yield (self.pid, REAPED_TID), _Totals(stat.reaped_cpu_seconds, 0)
-        for pid in descendants:
-            if stat := procfs.stat(pid):
-                cpu_seconds = stat.cpu_seconds + stat.reaped_cpu_seconds
-                yield (pid, pid), _Totals(cpu_seconds, procfs.moved_bytes(pid), stat.state == "R")
+                    yield (self.pid, REAPED_TID), _Totals(stat.reaped_cpu_seconds, 0, queues)
+        for pid, child in children.items():
+            cpu_seconds = child.cpu_seconds + child.reaped_cpu_seconds
+            yield (pid, pid), _Totals(cpu_seconds, procfs.moved_bytes(pid), child.state == "R")
         # A forked child has its parent's sockets too; each counts for its first holder.
         unclaimed = dict(sockets)
         for pid in self.pid, *descendants:
