@@ -2,10 +2,11 @@
 
 import pytest
 from msgspec.structs import replace
-from snapshots import NOW, idle, op, rank, snapshot, syncs, works
+from snapshots import NOW, at, idle, op, rank, snapshot, syncs, works
 
 from rankwatch.diagnosis.diagnose import diagnose
 from rankwatch.server.casebook import Casebook
+from rankwatch.wire.observations import Frame
 
 
 def alerts(*stages):
@@ -35,6 +36,14 @@ MISMATCH = [in_op("barrier"), in_op("all_reduce"), in_op("all_reduce")]
 def test_verdict_stands_while_a_rank_that_showed_its_op_cannot_answer(mute):
     faded = [MUTE if number in mute else each for number, each in enumerate(MISMATCH)]
     assert alerts(MISMATCH, faded, MISMATCH) == [("open", "mismatch", [0])]
+
+
+def test_op_that_is_learnt_after_the_alert_is_added_quietly():
+    in_call = (Frame("/v/torch/distributed/distributed_c10d.py", 8, "all_reduce"), *at(3))
+    assert alerts([rank(answered=False, frames=in_call), idle()], [syncs(op(5)), idle()]) == [
+        ("open", "blocked", [1]),
+        ("amend", "blocked", [1]),
+    ]
 
 
 def test_rank_that_went_on_and_then_holds_the_gil_is_the_new_culprit():

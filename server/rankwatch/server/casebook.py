@@ -31,6 +31,7 @@ class Case:
     kind: Kind
     culprits: tuple[int, ...]
     attempt: int
+    op: str | None
     origin: str | None = None
     history_of: tuple[int, ...] = ()
     witnesses: dict[int, int] = field(default_factory=dict)
@@ -42,7 +43,13 @@ class Case:
         ranks = filter(None, map(seen.ranks.get, _named(verdict) if blames else ()))
         witnesses = {rank.number: rank.pulse.changes for rank in ranks if _answers(rank)}
         return cls(
-            verdict.kind, verdict.culprits, attempt, verdict.origin, verdict.history_of, witnesses
+            verdict.kind,
+            verdict.culprits,
+            attempt,
+            verdict.op,
+            verdict.origin,
+            verdict.history_of,
+            witnesses,
         )
 
     def has_faded(self, seen: Snapshot) -> bool:
@@ -171,6 +178,8 @@ class Casebook:
         if verdict.kind in _PROVED or seen.final:
             return True
         numbers = (verdict.culprits or verdict.waiting)[:MAX_REFRESHED]
+        if verdict.op is None:
+            numbers += verdict.waiting[:1]
         ranks = [
             r
             for n in numbers
@@ -189,7 +198,9 @@ class Casebook:
             self._differs_since = None
             if verdict.origin and not case.origin:
                 return "update"
-            return "amend" if case.history_of and not verdict.history_of else None
+            # A waiter's probe may answer only after the alert has gone out.
+            has_op = verdict.op and not case.op and case.kind != "crashed"
+            return "amend" if has_op or (case.history_of and not verdict.history_of) else None
         # When a stalled job is ended, by its watchdog or by hand, the stall stays the story.
         ending = seen.final or verdict.kind in ("crashed", "node_lost") or case.kind == "crashed"
         ending = ending or any(

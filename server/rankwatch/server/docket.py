@@ -28,7 +28,9 @@ class Docket:
     ) -> None:
         self.incident = incident
         self.casebook = Casebook(
-            Case(incident.kind, tuple(incident.culprits), incident.attempt) if incident else None
+            Case(incident.kind, tuple(incident.culprits), incident.attempt, incident.op)
+            if incident
+            else None
         )
         self.aborted = False
         self._services, self._job, self._crew, self._learnt = services, job, crew, learnt
