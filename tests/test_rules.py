@@ -242,6 +242,10 @@ CASES = {
             None,
             snapshot([works(counters=(9,), recorded=False), left(counters=(7,), recorded=False)]),
         ),
+        "rank_ends_before_its_peer_says_that_both_joined": (
+            None,
+            snapshot([ended(0.5, code=0), rank(call=Op("init_process_group"), phase="joining")]),
+        ),
         "traced": (None, snapshot([syncs(op(5)), rank(state="t")])),
     },
 }

@@ -63,6 +63,11 @@ def _named(verdict: Verdict) -> list[int]:
     return [*verdict.waiting[:MAX_WATCHED], *verdict.culprits[:MAX_WATCHED]]
 
 
+def _standing(seen: Snapshot, numbers: tuple[int, ...]) -> list[Rank]:
+    ranks = filter(None, map(seen.ranks.get, numbers[:MAX_REFRESHED]))
+    return [r for r in ranks if r.pulse.standstill and not (r.ending and r.ending.gone)]
+
+
 def _answers(rank: Rank) -> bool:
     return rank.inspection is not None and rank.inspection.answered
 
@@ -177,14 +182,9 @@ class Casebook:
         """
         if verdict.kind in _PROVED or seen.final:
             return True
-        numbers = (verdict.culprits or verdict.waiting)[:MAX_REFRESHED]
-        if verdict.op is None:
-            numbers += verdict.waiting[:1]
-        ranks = [
-            r
-            for n in numbers
-            if (r := seen.ranks.get(n)) and r.pulse.standstill and not (r.ending and r.ending.gone)
-        ]
+        ranks = _standing(seen, verdict.culprits or verdict.waiting)
+        if verdict.op is None or not ranks:
+            ranks += _standing(seen, verdict.waiting[:1])
         if self._asked_at is None or self._asked_about != verdict.kind:
             self._asked_at, self._asked_about = now, verdict.kind
             decision.refresh = [rank.number for rank in ranks]

@@ -32,6 +32,9 @@ def _job(situation: Situation, joins: list[Meeting]) -> Verdict | Hold | None:
     startups = [(n, n.startup) for n in situation.snapshot.nodes if n.startup and not n.exit]
     idle = [startup.idle_seconds for _, startup in startups]
     idle += [situation.conduct(number).idle_seconds for number in seen]
+    # A rank that has only just ended may have joined first, and its peers' news be on the way.
+    ended = (situation.ranks[n] for n in absent if n in situation.ended)
+    idle += [situation.since(rank.ended_at) for rank in ended if rank.ending]
     waited = min(
         situation.held_seconds(joins) if joins else max(idle, default=0), situation.watched_seconds
     )
