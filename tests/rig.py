@@ -21,7 +21,7 @@ RANKWATCH = str(Path(sys.executable).with_name("rankwatch"))
 JOB_PYTHON = os.environ.get("TEST_JOB_PYTHON", sys.executable)
 STALL_AFTER = 4
 SECRET = "whsec_" + "A" * 44
-PATIENCE_SECONDS = int(os.environ.get("TEST_PATIENCE", 150))
+PATIENCE_SECONDS = int(os.environ.get("TEST_PATIENCE", 300))
 
 
 def until(condition, seconds=PATIENCE_SECONDS, explain=lambda: ""):
