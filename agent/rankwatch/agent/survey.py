@@ -51,7 +51,7 @@ def ranks_among(pids: list[int]) -> list[Found]:
     environments = {pid: procfs.environment(pid) for pid in pids}
     launchers = set(filter(launch_by, pids))
     found: dict[int, Found] = {}
-    parents: set[int] = set()
+    parents: list[int] = []
     for pid in sorted(set(pids) - launchers, key=lambda pid: len(procfs.ancestors(pid))):
         environment, ancestors = environments[pid], procfs.ancestors(pid)
         identity = task_identity(environment)
@@ -66,8 +66,10 @@ def ranks_among(pids: list[int]) -> list[Found]:
             and ancestors[0] in environments
             and ancestors[0] not in found
         ):
-            parents.add(ancestors[0])
-    for parent in parents:
+            parents.append(ancestors[0])
+    for parent in dict.fromkeys(parents):
+        if parent in found:  # A forked rank's helpers have its frames, and are no ranks.
+            continue
         for pid, numbered in ranks_started_by(parent).items():
             found.setdefault(pid, Found(pid, numbered, root_of(parent)))
     return list(found.values())
